@@ -1,0 +1,36 @@
+"""Pyro models that know what they don't know."""
+
+from pyroflow import nn
+from pyroflow.diagnostics.export import to_arviz
+from pyroflow.diagnostics.plots import plot_images, plot_parents
+from pyroflow.flows.flow import Flow
+from pyroflow.flows.matching import matching
+from pyroflow.flows.solver import Solver, SolverError
+from pyroflow.inference.likelihood import log_likelihood
+from pyroflow.modes import predicting
+from pyroflow.module import Module
+from pyroflow.processes.fnp import FNP
+from pyroflow.processes.fpvae import FPVAE
+from pyroflow.processes.functional import FunctionalProcess
+from pyroflow.processes.reference import split_reference
+from pyroflow.training.fit import History, fit
+
+__all__ = [
+    "FNP",
+    "FPVAE",
+    "Flow",
+    "FunctionalProcess",
+    "History",
+    "Module",
+    "Solver",
+    "SolverError",
+    "fit",
+    "log_likelihood",
+    "matching",
+    "nn",
+    "plot_images",
+    "plot_parents",
+    "predicting",
+    "split_reference",
+    "to_arviz",
+]

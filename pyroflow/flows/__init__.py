@@ -1,0 +1,1 @@
+"""Conditional flow matching as a Pyro distribution."""

@@ -1,0 +1,49 @@
+"""The log density of held-out rows."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from pyroflow.checks import check_count
+from pyroflow.flows.matching import ExactDensities
+from pyroflow.rows import Rows
+from pyroflow.training.heldout import HeldOut
+from pyroflow.training.programs import Batches, Program
+
+
+def log_likelihood(
+    program: Any, data: Rows, *, num_samples: int = 200, parallel: bool | None = None
+) -> Tensor:
+    r"""Each held-out row's log predictive density, by importance sampling: ``(rows,)``.
+
+    .. math:: \log \frac1S \sum_s \frac{p(y_i, z_i^s \mid \theta^s)}{q(z_i^s \mid y_i)}
+
+    Global sites :math:`\theta` are drawn from the guide. A row's own latents :math:`z_i` come from
+    an amortised guide if it has them, and otherwise from the prior. Flows use their exact density,
+    and plate scales and annealing are ignored. With latents, the estimate is too low on average,
+    and rises toward the truth with ``num_samples``.
+
+    Args:
+        program: An object with ``model`` and ``guide``, or a pair of functions.
+        data: Rows that it was not trained on, in any form that :func:`~pyroflow.fit` takes.
+        num_samples: The number of draws S.
+        parallel: Draw many at once, in a batch dimension on the left. The default does so for
+            pyroflow's programs; say ``True`` if yours broadcasts.
+
+    >>> log_likelihood(pf.Flow(1), torch.zeros(2, 1)).round(decimals=3)
+    tensor([-0.9190, -0.9190])
+    """
+    check_count("num_samples", num_samples)
+    return predictor(program, data, parallel).log_likelihood(num_samples)
+
+
+def predictor(program: Any, data: Rows, parallel: bool | None) -> HeldOut:
+    """A user's program, with exact flow densities, set to predict the rows of ``data``."""
+    program = Program.of(program)
+    program = dataclasses.replace(
+        program,
+        model=ExactDensities()(program.model),
+        parallel=program.parallel if parallel is None else parallel,
+    )
+    return HeldOut(program, Batches("data", data, program))

@@ -1,0 +1,108 @@
+"""Conditionals with a closed form: modules that map a context to a Pyro distribution."""
+
+import math
+from collections.abc import Sequence
+
+import pyro.distributions as dist
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from pyroflow.checks import check_count, check_finite, check_positive, check_trailing
+from pyroflow.module import Module
+from pyroflow.nn.networks import MLP
+from pyroflow.nn.standardizer import Standardizer
+
+
+class _Head(Module):
+    def __init__(
+        self, shape: tuple[int, ...], context: int, hidden: Sequence[int], name: str | None
+    ) -> None:
+        super().__init__(name)
+        self.shape = shape
+        self.context = check_count("context", context)
+        self.network = MLP(context, math.prod(shape), hidden)
+
+    def outputs(self, context: Tensor) -> Tensor:
+        check_finite("context", check_trailing("context", context, (self.context,)))
+        return self.network(context).reshape((*context.shape[:-1], *self.shape))
+
+
+class NormalHead(_Head):
+    """Independent Normals, with means and scales that depend on the context.
+
+    Args:
+        features: The size or shape of one value; ``()`` for a scalar.
+        context: The size of the context.
+        hidden: Widths of the hidden layers.
+        min_scale: A floor under the scale, relative to ``units``.
+
+    Attributes:
+        units: The :class:`Standardizer` of the values. An FNP or FP-VAE sets it from its
+            references; elsewhere call ``head.units.observe(y)``.
+
+    >>> d = NormalHead(3, context=2)(torch.zeros(5, 2))
+    >>> d.batch_shape, d.event_shape
+    (torch.Size([5]), torch.Size([3]))
+    """
+
+    def __init__(
+        self,
+        features: int | Sequence[int] = (),
+        *,
+        context: int,
+        hidden: Sequence[int] = (64,),
+        min_scale: float = 1e-3,
+        name: str | None = None,
+    ) -> None:
+        shape = event_shape(features)
+        super().__init__((2, *shape), context, hidden, name)
+        self.min_scale = check_positive("min_scale", min_scale)
+        self.units = Standardizer(*shape)
+
+    def forward(self, context: Tensor) -> dist.Distribution:
+        loc, raw_scale = self.outputs(context).unbind(-len(self.shape))
+        scale = (softplus(raw_scale) + self.min_scale) * self.units.scale
+        return dist.Normal(self.units.inverse(loc), scale).to_event(len(self.shape) - 1)
+
+
+class BernoulliHead(_Head):
+    """Independent 0/1 values of size or shape ``features``; ``()`` for a scalar.
+
+    >>> BernoulliHead((8, 8), context=2)(torch.zeros(5, 2)).sample().shape
+    torch.Size([5, 8, 8])
+    """
+
+    def __init__(
+        self,
+        features: int | Sequence[int] = (),
+        *,
+        context: int,
+        hidden: Sequence[int] = (64,),
+        name: str | None = None,
+    ) -> None:
+        super().__init__(event_shape(features), context, hidden, name)
+
+    def forward(self, context: Tensor) -> dist.Distribution:
+        return dist.Bernoulli(logits=self.outputs(context)).to_event(len(self.shape))
+
+
+class CategoricalHead(_Head):
+    """One label from 0 to ``classes - 1``.
+
+    >>> CategoricalHead(10, context=2)(torch.zeros(5, 2)).probs.shape
+    torch.Size([5, 10])
+    """
+
+    def __init__(
+        self, classes: int, *, context: int, hidden: Sequence[int] = (64,), name: str | None = None
+    ) -> None:
+        super().__init__((check_count("classes", classes, 2),), context, hidden, name)
+
+    def forward(self, context: Tensor) -> dist.Distribution:
+        return dist.Categorical(logits=self.outputs(context))
+
+
+def event_shape(features: int | Sequence[int]) -> tuple[int, ...]:
+    """The shape of one value, from its size or shape."""
+    sizes = features if isinstance(features, Sequence) else (features,)
+    return tuple(check_count("features", size) for size in sizes)

@@ -1,0 +1,35 @@
+"""Plain networks that serve as encoders and inside conditionals."""
+
+import itertools
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from pyroflow.checks import check_count, check_trailing
+
+
+class MLP(nn.Module):
+    """Dense layers with SiLU between them: ``(..., inputs)`` to ``(..., outputs)``.
+
+    >>> MLP(3, 2, hidden=(16, 16))(torch.zeros(5, 3)).shape
+    torch.Size([5, 2])
+    """
+
+    def __init__(self, inputs: int, outputs: int, hidden: Sequence[int] = (128,)) -> None:
+        super().__init__()
+        if not isinstance(hidden, Sequence):
+            raise TypeError(f"hidden is {hidden!r}. Pass one width per layer, such as (128, 128).")
+        widths = [
+            check_count("inputs", inputs),
+            *(check_count("A width in hidden", width) for width in hidden),
+            check_count("outputs", outputs),
+        ]
+        self.inputs = inputs
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *rest = self.layers
+        x = first(check_trailing("The network's input", x, (self.inputs,)).to(first.weight.dtype))
+        for layer in rest:
+            x = layer(nn.functional.silu(x))
+        return x

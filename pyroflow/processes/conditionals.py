@@ -1,0 +1,59 @@
+"""Fitting a user's conditional into a program."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyroflow.modes import evaluating, is_predicting
+from pyroflow.nn.standardizer import Standardizer
+
+
+def try_out(name: str, conditional: nn.Module, context: int, parts: str) -> Distribution:
+    """What ``conditional`` returns for two rows of ``context`` features, made of ``parts``."""
+    if not isinstance(conditional, nn.Module):
+        raise TypeError(f"{name} is a {type(conditional).__name__}. Pass a torch.nn.Module.")
+    if (declared := getattr(conditional, "context", context)) != context:
+        raise ValueError(
+            f"{name} has context={declared}, but will be given {parts}. "
+            f"Build it with context={context}."
+        )
+    like = next(conditional.parameters(), torch.empty(0))
+    with torch.no_grad(), evaluating(conditional):
+        result = conditional(like.new_zeros(2, context)) if context else conditional()
+    if not isinstance(result, Distribution) or result.batch_shape != ((2,) if context else ()):
+        raise ValueError(
+            f"{name} returned {result!r}. It must return a Pyro distribution with one batch entry "
+            "per row of its context; use .to_event(1) for vectors."
+        )
+    return result
+
+
+def check_event_shape(name: str, values: Tensor, role: str, event_shape: torch.Size) -> None:
+    """Refuse values that would broadcast against the distribution in place of matching it."""
+    if values.shape[1:] != event_shape:
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}, but the {role} gives values of shape "
+            f"{tuple(event_shape)}. Reshape it to {(len(values), *event_shape)}, or change the "
+            f"{role}'s features."
+        )
+
+
+def learn_units(conditional: nn.Module, values: Tensor) -> None:
+    """Show the references' values to a conditional that works in standardised units."""
+    if isinstance(units := getattr(conditional, "units", None), Standardizer):
+        units.observe(values)
+
+
+def call(conditional: nn.Module, *context: Tensor) -> Any:
+    """The conditional's distribution, with no dropout or batch statistics in prediction."""
+    with evaluating(conditional) if is_predicting() else nullcontext():
+        return conditional(*context)
+
+
+def join(*parts: Tensor) -> Tensor:
+    """One context from several, whose batch shapes broadcast."""
+    batch_shape = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return torch.cat([part.expand(*batch_shape, -1) for part in parts], -1)

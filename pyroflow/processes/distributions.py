@@ -1,0 +1,124 @@
+"""Distributions over a point's edges, and over its z given its parents."""
+
+import copy
+from typing import Any, Self
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+
+from pyroflow.processes import graphs
+
+
+def diagonal_normal(parameters: Tensor) -> dist.Independent:
+    """The Normal over ``(..., D)`` whose means and log-scales are ``(..., 2 D)``."""
+    loc, log_scale = parameters.chunk(2, -1)
+    normal = dist.Normal(loc, log_scale.exp(), validate_args=False)
+    return dist.Independent(normal, 1, validate_args=False)
+
+
+def parents_average(edges: Tensor, messages: Tensor) -> dist.Independent:
+    """The FNP's p(z | parents): their mean and log-scale on average, or N(0, I) with none."""
+    return diagonal_normal(graphs.average_parents(edges, messages))
+
+
+class _Broadcasting(TorchDistribution):
+    """Keeps its parameters as they are when a plate widens its batch shape."""
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+
+    def expand(self, batch_shape: Any, _instance: object = None) -> Self:
+        new = copy.copy(self)
+        new._batch_shape = torch.broadcast_shapes(self.batch_shape, batch_shape)
+        return new
+
+
+class Edges(_Broadcasting):
+    r"""Which references are a point's parents: :math:`\text{Bernoulli}(g(u_i, u_j))` for each j.
+
+    Nothing is computed until a draw or a density is asked for.
+
+    Args:
+        u: The points' embeddings, ``(..., N, U)``.
+        u_reference: The references' embeddings, ``(..., R, U)``; ``None`` for the DAG among ``u``.
+        bandwidth: The kernel's s.
+        temperature: Above 0, draws are relaxed into (0, 1) and differentiable. ``log_prob``
+            stays the Bernoulli's, extended linearly, so it cancels between model and guide.
+    """
+
+    support = constraints.independent(constraints.unit_interval, 1)
+
+    def __init__(
+        self, u: Tensor, u_reference: Tensor | None, bandwidth: Tensor, temperature: float = 0.0
+    ) -> None:
+        self.acyclic = u_reference is None
+        self.u, self.u_reference = u, u if u_reference is None else u_reference
+        self.bandwidth, self.temperature = bandwidth, temperature
+        self.has_rsample = temperature > 0
+        batch_shape = torch.broadcast_shapes(u.shape[:-1], (*self.u_reference.shape[:-2], 1))
+        super().__init__(batch_shape, self.u_reference.shape[-2:-1], validate_args=False)
+
+    @property
+    def probs(self) -> Tensor:
+        return self._only_allowed(self._log_kernel().exp().clamp(max=1))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        if not self.has_rsample:
+            raise NotImplementedError("Hard edges have no gradient. Pass a temperature above 0.")
+        noise = self._uniform(sample_shape)
+        return self._only_allowed(graphs.relaxed_edges(self._log_kernel(), noise, self.temperature))
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        if self.has_rsample:
+            return self.rsample(sample_shape)
+        return self._only_allowed(
+            graphs.hard_edges(self._log_kernel(), self._uniform(sample_shape))
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_p = self._log_kernel()
+        terms = torch.lerp(graphs.log_complement(log_p), log_p, value)
+        if self.acyclic:
+            forbidden = torch.zeros_like(terms).masked_fill(value > 0, -torch.inf)
+            terms = torch.where(graphs.may_be_parent(self.u), terms, forbidden)
+        return terms.sum(-1).expand(torch.broadcast_shapes(terms.shape[:-1], self.batch_shape))
+
+    def _log_kernel(self) -> Tensor:
+        return graphs.log_kernel(self.u, self.u_reference, self.bandwidth)
+
+    def _only_allowed(self, edges: Tensor) -> Tensor:
+        return edges * graphs.may_be_parent(self.u) if self.acyclic else edges
+
+    def _uniform(self, sample_shape: Any) -> Tensor:
+        shape = self._extended_shape(sample_shape)
+        return torch.rand(shape, dtype=self.u.dtype, device=self.u.device)
+
+
+class ParentsMixture(_Broadcasting):
+    """The FP-VAE's p(z | parents): one Normal per parent, and N(0, I) with a small weight.
+
+    Args:
+        edges: ``(..., R)``, each parent's weight before the weights are normalised.
+        messages: ``(R, 2 Z)``, each reference's means and log-scales.
+    """
+
+    support = constraints.real_vector
+    ORPHAN_WEIGHT = 0.01
+
+    def __init__(self, edges: Tensor, messages: Tensor) -> None:
+        self.weights = torch.nn.functional.pad(edges, (0, 1), value=self.ORPHAN_WEIGHT)
+        self.components = torch.nn.functional.pad(messages, (0, 0, 0, 1))
+        event_shape = torch.Size([messages.shape[-1] // 2])
+        super().__init__(edges.shape[:-1], event_shape, validate_args=False)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        choice = dist.Categorical(self.weights, validate_args=False).expand(self.batch_shape)
+        return diagonal_normal(self.components[choice.sample(sample_shape)]).sample()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        each = graphs.pairwise_normal_log_prob(value, *self.components.chunk(2, -1))
+        total = (graphs.log_edges(self.weights) + each).logsumexp(-1) - self.weights.sum(-1).log()
+        return total.expand(torch.broadcast_shapes(total.shape, self.batch_shape))

@@ -1,0 +1,196 @@
+"""What the FNP and the FP-VAE share: an encoder, a reference set and a graph over it."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyroflow.checks import check_count, check_finite, check_positive
+from pyroflow.modes import evaluating
+from pyroflow.module import Module
+from pyroflow.processes import graphs
+from pyroflow.processes.distributions import Edges
+from pyroflow.processes.free_bits import KLWeight
+from pyroflow.processes.reference import ReferenceCache, StoredRows
+from pyroflow.processes.step import Step
+from pyroflow.rows import Rows, blocks, count_rows, map_rows, take_rows
+
+BLOCK_ROWS = 1024
+BLOCK_ENTRIES = 2**20
+
+
+class Encoding(NamedTuple):
+    """Means and log-scales of some points' u, ``(N, 2 U)``, and z, ``(N, 2 Z)``."""
+
+    u: Tensor
+    z: Tensor
+
+
+class Parents(NamedTuple):
+    """For each row, positions in the reference set and their probabilities, both ``(N, k)``."""
+
+    indices: Tensor
+    probabilities: Tensor
+
+
+class ReferenceProcess(Module):
+    """Base of the models on a reference set. The subclasses document the arguments."""
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        reference_x: Rows,
+        *,
+        num_data: int,
+        u_features: int,
+        z_features: int,
+        temperature: float,
+        free_bits: float,
+        prefix: str,
+        name: str | None,
+    ) -> None:
+        super().__init__(name)
+        if not isinstance(encoder, nn.Module):
+            raise TypeError(f"encoder is a {type(encoder).__name__}. Pass a torch.nn.Module.")
+        self.num_data = check_count("num_data", num_data, 0)
+        self.u_features = check_count("u_features", u_features)
+        self.z_features = check_count("z_features", z_features)
+        self.temperature = check_positive("temperature", temperature, or_zero=True)
+        self.prefix = prefix
+        self.encoder = encoder
+        like = next(encoder.parameters(), torch.empty(0)).detach()
+        self.reference = StoredRows("reference_x", reference_x, like.dtype).to(like.device)
+        self.posterior = nn.Linear(self._encoder_width(), 2 * (u_features + z_features)).to(like)
+        with torch.no_grad():
+            self.posterior.bias[u_features : 2 * u_features] -= 2  # noisy u would start unlinked
+        self.log_bandwidth = nn.Parameter(like.new_tensor(0.5 * math.log(u_features)))
+        self.multiplier = KLWeight(free_bits).to(like)
+        self._cache = ReferenceCache()
+
+    @property
+    def reference_x(self) -> Rows:
+        return self.reference.rows
+
+    @property
+    def kl_weight(self) -> float:
+        """The multiplier on the KL terms in training. Set it, from 0 upward, to anneal."""
+        return float(self.multiplier.value)
+
+    @kl_weight.setter
+    def kl_weight(self, value: float) -> None:
+        self.multiplier.value.fill_(check_positive("kl_weight", value, or_zero=True))
+
+    @torch.no_grad()
+    def parents(self, x: Rows, k: int = 5) -> Parents:
+        """The ``k`` most probable parents of each row, with the noise in u integrated out."""
+        self.register()
+        if check_count("k", k) > self.reference.count:
+            raise ValueError(f"k is {k}. Pass at most the {self.reference.count} references.")
+        reference, leaves = self._encode_for_prediction(self._conform(x))
+        loc_reference, log_scale_reference = reference.u.chunk(2, -1)
+        found = []
+        for part in blocks(len(leaves.u), max(1, BLOCK_ENTRIES // loc_reference.numel())):
+            loc, log_scale = leaves.u[part, None].chunk(2, -1)
+            variance = (2 * log_scale).exp() + (2 * log_scale_reference).exp()
+            edges = graphs.log_expected_kernel(loc - loc_reference, variance, self._bandwidth())
+            found.append(edges.topk(k))
+        log_probabilities, indices = map(torch.cat, zip(*found, strict=True))
+        return Parents(indices, log_probabilities.exp())
+
+    def _begin(self, x: Rows | None, *, is_guide: bool) -> tuple[Step, Encoding, Encoding]:
+        """Start a call of the model or guide: its step, and the references' and x's encodings."""
+        step = Step(self, self.prefix, is_guide=is_guide)
+        encode = self._encode_for_prediction if step.predicting else self._encode_for_training
+        return step, *step.once("encoding", lambda: encode(None if x is None else self._conform(x)))
+
+    def _plates(self, step: Step, rows: int) -> tuple[pyro.plate, pyro.plate]:
+        count = self.reference.count
+        return step.plate("reference", count, count), step.plate("leaves", self.num_data, rows)
+
+    def _weighted(self, step: Step) -> AbstractContextManager[Any]:
+        return step.scale(step.once("kl_weight", self.multiplier.current))
+
+    def _dag(self, step: Step, u_reference: Tensor) -> Edges:
+        return self._bipartite(step, u_reference, None)
+
+    def _bipartite(self, step: Step, u: Tensor, u_reference: Tensor | None) -> Edges:
+        relaxed = step.is_guide and not step.predicting
+        return Edges(u, u_reference, self._bandwidth(), self.temperature if relaxed else 0.0)
+
+    def _bandwidth(self) -> Tensor:
+        return self.log_bandwidth.exp()
+
+    def _adapt(self, step: Step, priors: dict[str, Distribution]) -> None:
+        """Move the KL weight by this step's mean KL per dimension of z."""
+        if step.guide_sites and self.multiplier.adapting:
+            with torch.no_grad():
+                kl = []
+                for name, prior in priors.items():
+                    site = step.guide_sites[self.prefix + name]
+                    kl.append(site["fn"].log_prob(site["value"]) - prior.log_prob(site["value"]))
+                self.multiplier.adapt(torch.cat(kl, -1).mean() / self.z_features)
+
+    def _conform(self, x: Rows) -> Rows:
+        return self.reference.conform("x", x, self.log_bandwidth.dtype)
+
+    def _store_like_reference(self, x: Rows) -> StoredRows:
+        like = self.log_bandwidth
+        x = self.reference.conform("reference_x", x, like.dtype)
+        return StoredRows("reference_x", x, like.dtype).to(like.device)
+
+    def _encode_for_training(self, x: Rows | None) -> tuple[Encoding, Encoding]:
+        rows, count = self.reference_x, self.reference.count
+        if x is not None:
+            if (batch := count_rows("x", x)) > self.num_data:
+                raise ValueError(
+                    f"x has {batch} rows, but num_data is {self.num_data}. Set num_data to the "
+                    "number of training rows outside the reference set."
+                )
+            rows = map_rows(lambda *parts: torch.cat(parts), rows, x)
+        encoded = self._encode(rows)
+        return self._split(encoded[:count]), self._split(encoded[count:])
+
+    def _encode_for_prediction(self, x: Rows | None) -> tuple[Encoding, Encoding]:
+        with evaluating(self.encoder):
+            reference = self._encoded_reference()
+            empty = x is None or not count_rows("x", x)
+            leaves = reference[:0] if empty else self._encode_in_blocks(x)
+        return self._split(reference), self._split(leaves)
+
+    def _encoded_reference(self) -> Tensor:
+        if torch.is_grad_enabled():
+            return self._encode_in_blocks(self.reference_x)
+        parts = self.encoder, self.posterior, self.reference
+        sources = [tensor for part in parts for tensor in (*part.parameters(), *part.buffers())]
+        if (encoded := self._cache.get(sources)) is None:
+            encoded = self._encode_in_blocks(self.reference_x)
+            self._cache.put(sources, encoded)
+        return encoded
+
+    def _encode_in_blocks(self, x: Rows) -> Tensor:
+        parts = blocks(count_rows("x", x), BLOCK_ROWS)
+        return torch.cat([self._encode(take_rows(x, part)) for part in parts])
+
+    def _encode(self, x: Rows) -> Tensor:
+        encoded = self.posterior(self.encoder(x))
+        check_finite("The encoder's output (is x standardised? did training diverge?)", encoded)
+        return encoded
+
+    def _split(self, encoded: Tensor) -> Encoding:
+        return Encoding(*encoded.split([2 * self.u_features, 2 * self.z_features], -1))
+
+    def _encoder_width(self) -> int:
+        some = take_rows(self.reference_x, slice(2))
+        with torch.no_grad(), evaluating(self.encoder):
+            output = self.encoder(some)
+        shape = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        if not isinstance(shape, tuple) or shape[:-1] != (count_rows("x", some),):
+            raise ValueError(
+                f"encoder returned {shape} for {count_rows('x', some)} rows. "
+                "It must return one tensor of shape (rows, features)."
+            )
+        return output.shape[1]

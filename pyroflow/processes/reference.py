@@ -1,0 +1,98 @@
+"""The reference set: the training rows that other rows take as parents."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from pyroflow.checks import check_count, check_finite
+from pyroflow.rows import Rows, as_tensors, count_rows, named_tensors, take_rows
+
+MAX_REFERENCES = 30_000
+
+
+def split_reference(
+    data: Rows, size: int, generator: torch.Generator | None = None
+) -> tuple[Rows, Rows]:
+    """Split training rows at random into ``size`` references and the leaves.
+
+    A row that was both would be its own parent, and would be counted twice.
+
+    >>> (reference_x, reference_y), (x, y) = split_reference((torch.ones(9, 2), torch.ones(9)), 4)
+    >>> len(reference_y), len(y)
+    (4, 5)
+    """
+    data = as_tensors("data", data)
+    if check_count("size", size) > (rows := count_rows("data", data)):
+        raise ValueError(f"size is {size}, but data has {rows} rows. Pass at most that many.")
+    order = torch.randperm(rows, generator=generator)
+    return take_rows(data, order[:size]), take_rows(data, order[size:])
+
+
+class StoredRows(nn.Module):
+    """A copy of rows, held in buffers so that it moves and is saved with the weights."""
+
+    def __init__(self, name: str, rows: Rows, dtype: torch.dtype) -> None:
+        super().__init__()
+        rows = as_tensors(name, rows, dtype)
+        self.count = count_rows(name, rows)
+        if not 1 <= self.count <= MAX_REFERENCES:
+            raise ValueError(
+                f"{name} has {self.count} rows. Pass 1 to {MAX_REFERENCES:,}: the DAG over the "
+                "references takes memory in the square of their number."
+            )
+        for path, tensor in named_tensors(name, rows):
+            check_finite(path, tensor)
+        tensors, structure = tree_flatten(rows)
+        for number, tensor in enumerate(tensors):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} holds a {type(tensor).__name__}. Pass tensors or arrays.")
+            self.register_buffer(f"part{number}", tensor.detach().clone())
+        self.outline = tree_unflatten(range(len(tensors)), structure)
+
+    @property
+    def rows(self) -> Rows:
+        numbers, structure = tree_flatten(self.outline)
+        return tree_unflatten([self._buffers[f"part{number}"] for number in numbers], structure)
+
+    def conform(self, name: str, rows: Rows, dtype: torch.dtype) -> Rows:
+        """Convert other ``rows``, and check that they are finite and shaped like these."""
+        rows = as_tensors(name, rows, dtype)
+        count_rows(name, rows)
+        ours, theirs = dict(named_tensors(name, self.rows)), dict(named_tensors(name, rows))
+        if ours.keys() != theirs.keys():
+            raise ValueError(
+                f"{name} has parts {list(theirs)}, but the references have {list(ours)}. "
+                "Pass the same parts."
+            )
+        for path, tensor in theirs.items():
+            if tensor.shape[1:] != ours[path].shape[1:]:
+                raise ValueError(
+                    f"{path} has shape {tuple(tensor.shape)}, but the references have "
+                    f"{tuple(ours[path].shape)}. Reshape it so that only the rows differ in number."
+                )
+            check_finite(path, tensor)
+        return rows
+
+
+class ReferenceCache:
+    """The references' encoding, kept while everything that it came from stays the same."""
+
+    def __init__(self) -> None:
+        self.entry: tuple[list[Tensor], Tensor] | None = None
+
+    def get(self, sources: list[Tensor]) -> Tensor | None:
+        # Contents are compared, since optimisers that write through .data leave no other sign.
+        if (entry := self.entry) is None or len(entry[0]) != len(sources):
+            return None
+        for old, new in zip(entry[0], sources, strict=True):
+            if (old.dtype, old.device) != (new.dtype, new.device) or not torch.equal(old, new):
+                return None
+        return entry[1]
+
+    def put(self, sources: list[Tensor], encoding: Tensor) -> None:
+        self.entry = [source.detach().clone() for source in sources], encoding
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReferenceCache, ()

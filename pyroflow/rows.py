@@ -1,0 +1,81 @@
+"""Data as rows: a tensor, or tuples and dicts of tensors that share their first dimension."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_with_path
+
+Rows: TypeAlias = Any
+
+
+def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
+    """Turn arrays and DataFrames into tensors. Integers stay integers.
+
+    Floats take ``dtype``. Without one, tensors keep theirs and arrays take torch's default.
+
+    >>> as_tensors("x", {"size": np.ones(2), "kind": np.arange(2)})
+    {'size': tensor([1., 1.]), 'kind': tensor([0, 1])}
+    """
+
+    def convert(path: Any, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(dtype) if dtype and value.is_floating_point() else value
+        if not hasattr(value, "__array__") or np.isscalar(value):
+            return value
+        array = np.asarray(value)
+        if array.dtype.kind == "O":  # a table that mixes kinds of number
+            try:
+                array = array.astype(np.float64)
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"{name}{keystr(path)} must hold numbers only ({error}). "
+                    "Encode text and categories, and fill in missing values."
+                ) from None
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name}{keystr(path)} has dtype {array.dtype}. Encode it as numbers.")
+        floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
+        return torch.tensor(np.ascontiguousarray(array), dtype=floats)
+
+    return tree_map_with_path(convert, data)
+
+
+def named_tensors(name: str, data: Rows) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor that has rows, under the expression that finds it."""
+    for path, value in tree_leaves_with_path(data):
+        if _has_rows(value):
+            yield name + keystr(path), value
+
+
+def count_rows(name: str, data: Rows) -> int:
+    """The number of rows, which all tensors must agree on."""
+    counts = {path: len(value) for path, value in named_tensors(name, data)}
+    if not counts:
+        raise TypeError(f"{name} is a {type(data).__name__} with no rows. Pass a tensor or array.")
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{path} has {count}" for path, count in counts.items())
+        raise ValueError(f"The numbers of rows differ: {found}. Pass one entry for each row.")
+    return next(iter(counts.values()))
+
+
+def map_rows(function: Callable[..., Tensor], data: Rows, *others: Rows) -> Rows:
+    """Apply ``function`` to the tensors that have rows, and pass all else through."""
+    return tree_map(
+        lambda value, *rest: function(value, *rest) if _has_rows(value) else value, data, *others
+    )
+
+
+def take_rows(data: Rows, index: Tensor | slice) -> Rows:
+    """The same rows of every tensor."""
+    return map_rows(lambda value: value[index], data)
+
+
+def blocks(count: int, size: int) -> Iterator[slice]:
+    """Slices of at most ``size`` that cover ``count`` rows; one empty slice if there are none."""
+    return (slice(start, start + size) for start in range(0, max(count, 1), size))
+
+
+def _has_rows(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0

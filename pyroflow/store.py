@@ -1,0 +1,88 @@
+"""One module's entries in Pyro's global parameter store."""
+
+import re
+from collections.abc import Container, Iterable
+
+import pyro
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+DIVIDER = "$$$"  # as in pyro.module, so that per-parameter optimiser settings work
+
+
+class Entries:
+    """Keeps the store pointing at a module's tensors, and takes over values loaded into it."""
+
+    def __init__(self, name: str, *, automatic: bool) -> None:
+        self.name = name
+        self.automatic = automatic
+        self._held: dict[str, tuple[Tensor, Tensor]] = {}  # the module's tensor, the store's
+        self._checked_at = 0
+
+    def sync(self, path: str, tensor: Tensor) -> str:
+        """Make the store's entry for ``path`` share memory with ``tensor``; return its key."""
+        key = self.name + DIVIDER + path
+        stored = pyro.get_param_store()._params.get(key)
+        held, entered = self._held.get(key, (None, None))
+        if held is tensor and stored is entered:
+            return key
+        if stored is not None:
+            if stored is not entered:
+                _restore(key, tensor, stored)
+            forget([key])
+        # Code that walks the store expects leaves that need gradients; a buffer's alias gets none.
+        with torch.inference_mode(False):
+            entry = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+        self._held[key] = tensor, entry
+        _put(key, entry)
+        return key
+
+    def check_all_claimed(self, kind: str, live_names: Container[str]) -> None:
+        """Raise if the store holds loaded weights that may have been meant for this module."""
+        store = pyro.get_param_store()
+        if not self.automatic or len(store) == self._checked_at:
+            return
+        saved = {key.partition(DIVIDER)[0] for key in list(store) if DIVIDER in key}
+        for name in saved:
+            if re.fullmatch(rf"{kind}_\d+", name) and name not in live_names:
+                raise RuntimeError(
+                    f"The parameter store holds weights of {name!r}, which no module claims; this "
+                    f"one is {self.name!r}. Pass name={name!r} to the {kind} that they belong to, "
+                    "or discard them with pyro.clear_param_store()."
+                )
+        self._checked_at = len(store)
+
+    def release(self) -> None:
+        """Remove the module's tensors from the store, under whichever names they have."""
+        entered = {id(entry) for _, entry in self._held.values()}
+        stored = list(pyro.get_param_store().named_parameters())
+        forget(key for key, tensor in stored if id(tensor) in entered)
+        self._held.clear()
+
+
+def forget(keys: Iterable[str]) -> None:
+    """Delete entries, also where one tensor has several names."""
+    store = pyro.get_param_store()
+    for key in keys:
+        if (tensor := store._params.get(key)) is not None:
+            _put(key, tensor)  # deleting another of its names removed the reverse entry
+            del store[key]
+
+
+def _put(key: str, tensor: Tensor) -> None:
+    # pyro.param would store a copy of a tensor that is not contiguous, and train the copy.
+    pyro.get_param_store().set_state(
+        {"params": {key: tensor}, "constraints": {key: constraints.real}}
+    )
+
+
+def _restore(key: str, tensor: Tensor, loaded: Tensor) -> None:
+    if loaded.shape != tensor.shape:
+        raise RuntimeError(
+            f"The parameter store holds {key!r} with shape {tuple(loaded.shape)}, but the module "
+            f"has {tuple(tensor.shape)}. Build the module as it was when the store was saved, "
+            "or call pyro.clear_param_store()."
+        )
+    with torch.no_grad():
+        tensor.copy_(loaded)

@@ -1,0 +1,1 @@
+"""Training any program by stochastic variational inference."""

@@ -1,0 +1,74 @@
+"""Whether a program can be trained in minibatches, and how many an epoch has."""
+
+import math
+from operator import length_hint
+
+import torch
+from pyro.infer.autoguide import AutoGuide
+
+from pyroflow.checks import check_count
+from pyroflow.training.layout import Layout, few_row_traces, quietly, sample_sites
+from pyroflow.training.programs import Batches, Program, trace
+
+DEFAULT_BATCH_SIZE = 128
+
+
+def plan_epoch(program: Program, batches: Batches, batch_size: int | None) -> tuple[int, bool]:
+    """The steps in an epoch (0 for a stream), and whether each loss stands for all the rows."""
+    rows, loader = batches.rows, batches.loader
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+        if loader is not None:
+            raise ValueError(f"batch_size is {batch_size}, but a DataLoader has its own. Drop it.")
+    size = batch_size or DEFAULT_BATCH_SIZE
+    steps = length_hint(loader) if loader is not None else math.ceil((rows or 0) / size)
+    with torch.random.fork_rng():
+        batch = next(batches.in_order(rows if steps == 1 and rows else 3))
+    if steps == 1 and rows:
+        with quietly(program):
+            sites = sample_sites(trace(program.model, batch)).values()
+        for frame in (frame for site in sites for frame in site["cond_indep_stack"]):
+            if frame.size == rows:
+                _check_size(frame.name, frame.full_size, rows)
+        return 1, True
+
+    layout = Layout.of(program, batch)
+    for name, declared in layout.row_plates.items():
+        _check_size(name, declared, rows)
+    if layout.row_plates and not layout.unplated and all(layout.row_plates.values()):
+        return steps, True
+    if (obstacle := _obstacle(program, layout)) is None:
+        if layout.has_latents:  # fails on a guide that has a parameter for each row
+            few_row_traces(program, program.guide, batch)
+        return steps, False
+    if batch_size is None and loader is None:
+        return 1, True
+    raise ValueError(
+        f"Minibatches would give a wrong posterior: {obstacle}. Give the plate the size of the "
+        f'data, as in pyro.plate("data", {rows or "N"}, subsample=indices), or pass tensors and '
+        "leave out batch_size to train on all rows at once."
+    )
+
+
+def _obstacle(program: Program, layout: Layout) -> str | None:
+    """Why a plate that is only as large as its batch will not do; None if it will."""
+    if not layout.row_plates or layout.unplated:
+        return "the model has no plate around all that it observes"
+    outside = [
+        name
+        for name, site in layout.sites.items()
+        if layout.row_dim(site) is None and not site["infer"].get("_deterministic")
+    ]
+    if outside or any(layout.row_plates.values()):
+        return f"the plate's size is the batch's, which underweights the data against {outside}"
+    if layout.has_latents and isinstance(program.guide, AutoGuide):
+        return "the autoguide has parameters for each row, and cannot tell which a batch holds"
+    return None
+
+
+def _check_size(plate: str, declared: int | None, rows: int | None) -> None:
+    if declared is not None and rows is not None and declared != rows:
+        raise ValueError(
+            f"Plate {plate!r} stands for {declared} rows, but data has {rows}. Set its size (an "
+            f"FNP's or FP-VAE's num_data) to {rows}."
+        )

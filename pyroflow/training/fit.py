@@ -1,0 +1,174 @@
+"""The training loop."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyroflow.checks import check_count, check_positive
+from pyroflow.flows.matching import matching
+from pyroflow.rows import Rows, count_rows
+from pyroflow.training.batching import plan_epoch
+from pyroflow.training.heldout import HeldOut
+from pyroflow.training.layout import sample_sites
+from pyroflow.training.programs import Batches, Program, arguments, trace
+from pyroflow.training.weights import Weights
+
+DEFAULT_STEPS = 3000
+MIN_DEFAULT_EPOCHS = 20
+STEPS_BETWEEN_CHECKS = 50
+VALIDATION_SAMPLES = 8
+
+
+@dataclass
+class History:
+    """What :func:`fit` saw. Epochs count from 1.
+
+    Attributes:
+        loss: Each epoch's training loss per row, with any relaxation and annealing.
+        validation_loss: By epoch, the held-out negative log-likelihood per row; with a flow in
+            the model, an upper bound on it.
+        best_epoch: The epoch whose weights the program now has.
+    """
+
+    loss: list[float] = field(default_factory=list, repr=False)
+    validation_loss: dict[int, float] = field(default_factory=dict, repr=False)
+    best_epoch: int = 0
+
+
+def fit(
+    program: Any,
+    data: Rows,
+    *,
+    validation: Rows | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float = 3e-3,
+    patience: int = 10,
+    elbo: Any = None,
+    progress: bool = True,
+) -> History:
+    """Train a program by SVI, with :func:`~pyroflow.matching` applied to its flows.
+
+    It uses Adam with a cosine schedule, and leaves the program with a running average of its
+    weights: the one that did best on ``validation``, or else the last. That also holds after an
+    error or Ctrl-C. ``torch.manual_seed`` repeats a run.
+
+    Args:
+        program: An object with ``model`` and ``guide``, or a pair of functions.
+        data: Tensors, arrays or a DataLoader. A tuple is passed to the program as positional
+            arguments and a dict as keywords; all that has rows is cut into batches.
+        validation: Held-out rows in the same form. They are scored every epoch, or every 50
+            steps if that is longer, on fixed draws.
+        epochs: The most passes over the data. The default makes 3,000 steps, and 20 passes at
+            least.
+        batch_size: The most rows in a batch. The default is 128, or all rows for a model whose
+            plate does not allow minibatches.
+        learning_rate: The starting rate of networks. Other parameters move ten times as fast.
+        patience: Stop after this many validations without a better one.
+        elbo: A Pyro ELBO with ``differentiable_loss``, in place of ``Trace_ELBO()``.
+        progress: Whether to show a progress bar.
+
+    >>> history = fit(pf.Flow(2), torch.randn(200, 2), epochs=3, progress=False)
+    >>> len(history.loss)
+    3
+    """
+    check_positive("learning_rate", learning_rate)
+    check_count("patience", patience)
+    elbo = Trace_ELBO() if elbo is None else elbo
+    if isinstance(elbo, type) or not hasattr(elbo, "differentiable_loss"):
+        raise TypeError(f"elbo is {elbo!r}. Pass one with differentiable_loss, like Trace_ELBO().")
+    program = Program.of(program)
+    program = dataclasses.replace(program, model=matching(program.model))
+    batches = Batches("data", data, program)
+    steps, scaled = plan_epoch(program, batches, batch_size)
+    if epochs is None:
+        epochs = max(MIN_DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / (steps or math.inf)))
+    check_count("epochs", epochs)
+    held_out = None
+    if validation is not None:
+        held_out = HeldOut(program, Batches("validation", validation, program))
+    check_every = math.ceil(STEPS_BETWEEN_CHECKS / steps) if steps else 1
+
+    weights, history, checks_since_best = Weights(program), History(), 0
+    bar = tqdm(total=epochs * steps or None, unit="step", disable=not progress)
+    try:
+        for epoch in range(1, epochs + 1):
+            total, seen = 0.0, 0
+            # Pyro's checks cost a third of a small step, and the first epoch shows them every row.
+            with pyro.validation_enabled(epoch == 1 and pyro.infer.is_validation_enabled()):
+                for index, batch in enumerate(batches.epoch(steps)):
+                    done = (epoch - 1 + (index / steps if steps else 0)) / epochs
+                    rate = learning_rate * 0.5 * (1 + math.cos(math.pi * done))
+                    rows = count_rows("data", batch)
+                    loss = _step(program, batch, elbo, weights, rate)
+                    total += loss * (rows / batches.rows if scaled and batches.rows else 1)
+                    seen += rows
+                    bar.update()
+            history.loss.append(total / seen)
+            if epoch % check_every and epoch < epochs:
+                continue
+            with weights.averaged():
+                if held_out is None or _validate(held_out, history, epoch):
+                    weights.keep()
+                    history.best_epoch, checks_since_best = epoch, 0
+                else:
+                    checks_since_best += 1
+            shown = {"loss": history.loss[-1], "validation": history.validation_loss.get(epoch)}
+            bar.set_postfix({k: f"{v:.4g}" for k, v in shown.items() if v is not None}, False)
+            if checks_since_best >= patience:
+                break
+    finally:
+        bar.close()
+        weights.restore()
+    return history
+
+
+def _step(program: Program, batch: Rows, elbo: Any, weights: Weights, rate: float) -> float:
+    args, kwargs = arguments(batch)
+    with poutine.trace(param_only=True) as params:
+        loss = torch.as_tensor(
+            elbo.differentiable_loss(program.model, program.guide, *args, **kwargs)
+        )
+    if not math.isfinite(value := loss.item()):
+        raise FloatingPointError(
+            f"The loss is {value} at step {weights.steps + 1}{_blame(program, batch)}. Check the "
+            "data for impossible or huge values, or lower learning_rate."
+        )
+    weights.step(loss, params.trace, rate)
+    return value
+
+
+@torch.no_grad()
+def _blame(program: Program, batch: Rows) -> str:
+    guide = trace(program.guide, batch)
+    model = trace(poutine.replay(program.model, guide), batch)
+    names = {
+        name
+        for found in (guide, model)
+        for name, site in sample_sites(found).items()
+        if not site["fn"].log_prob(site["value"]).isfinite().all()
+    }
+    return f", from sites {sorted(names)}" if names else ""
+
+
+def _validate(held_out: HeldOut, history: History, epoch: int) -> bool:
+    """Record this epoch's held-out loss, and say whether it is the best so far."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        scores: Tensor = held_out.log_likelihood(VALIDATION_SAMPLES)
+    if not math.isfinite(loss := -scores.mean().item()):
+        raise FloatingPointError(
+            f"The validation loss is {loss}, first at row {int((~scores.isfinite()).nonzero()[0])}."
+            " Check validation for values that the model makes impossible."
+        )
+    best = min(history.validation_loss.values(), default=math.inf)
+    history.validation_loss[epoch] = loss
+    return loss < best
