@@ -78,7 +78,7 @@ class DenseField(Field):
             for network in filter(None, (self.of_time, self.of_context)):
                 for tensor in network.layers[-1].parameters():
                     tensor[4 * hidden :] = 0
-            gain1, shift1, gain2, *_ = self.of_time.layers[-1].bias.split(self.sizes)
+            gain1, shift1, gain2, *_ = self.of_time.get_parameter("layers.1.bias").split(self.sizes)
             gain1 += 1
             gain2 += 1
             shift1.uniform_(-1, 1)

@@ -59,7 +59,7 @@ class NormalHead(_Head):
         self.min_scale = check_positive("min_scale", min_scale)
         self.units = Standardizer(*shape)
 
-    def forward(self, context: Tensor) -> dist.Distribution:
+    def forward(self, context: Tensor) -> dist.TorchDistribution:
         loc, raw_scale = self.outputs(context).unbind(-len(self.shape))
         scale = (softplus(raw_scale) + self.min_scale) * self.units.scale
         return dist.Normal(self.units.inverse(loc), scale).to_event(len(self.shape) - 1)
@@ -82,7 +82,7 @@ class BernoulliHead(_Head):
     ) -> None:
         super().__init__(event_shape(features), context, hidden, name)
 
-    def forward(self, context: Tensor) -> dist.Distribution:
+    def forward(self, context: Tensor) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=self.outputs(context)).to_event(len(self.shape))
 
 
@@ -98,8 +98,9 @@ class CategoricalHead(_Head):
     ) -> None:
         super().__init__((check_count("classes", classes, 2),), context, hidden, name)
 
-    def forward(self, context: Tensor) -> dist.Distribution:
-        return dist.Categorical(logits=self.outputs(context))
+    def forward(self, context: Tensor) -> dist.TorchDistribution:
+        logits = self.outputs(context)  # torch's own checks fail on an empty batch
+        return dist.Categorical(logits=logits, validate_args=None if logits.numel() else False)
 
 
 def event_shape(features: int | Sequence[int]) -> tuple[int, ...]:

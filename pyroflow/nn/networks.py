@@ -1,7 +1,8 @@
 """Plain networks that serve as encoders and inside conditionals."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -28,7 +29,7 @@ class MLP(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
 
     def forward(self, x: Tensor) -> Tensor:
-        first, *rest = self.layers
+        first, *rest = cast(Iterable[nn.Linear], self.layers)
         x = first(check_trailing("The network's input", x, (self.inputs,)).to(first.weight.dtype))
         for layer in rest:
             x = layer(nn.functional.silu(x))

@@ -119,6 +119,10 @@ class ParentsMixture(_Broadcasting):
         return diagonal_normal(self.components[choice.sample(sample_shape)]).sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        each = graphs.pairwise_normal_log_prob(value, *self.components.chunk(2, -1))
-        total = (graphs.log_edges(self.weights) + each).logsumexp(-1) - self.weights.sum(-1).log()
+        total = self.log_terms(value).logsumexp(-1) - self.weights.sum(-1).log()
         return total.expand(torch.broadcast_shapes(total.shape, self.batch_shape))
+
+    def log_terms(self, value: Tensor) -> Tensor:
+        """``(..., R + 1)``: each component's log weight plus log density; N(0, I) comes last."""
+        each = graphs.pairwise_normal_log_prob(value, *self.components.chunk(2, -1))
+        return graphs.log_edges(self.weights) + each

@@ -106,7 +106,7 @@ class FNP(Module):
     @torch.no_grad()
     def predict(
         self, x: Rows, num_samples: int = 100, generator: torch.Generator | None = None
-    ) -> dist.Distribution:
+    ) -> dist.TorchDistribution:
         """Each row's predictive distribution: an equal mixture over draws of u, A and z.
 
         It is a ``Categorical`` for classes, and otherwise a ``MixtureSameFamily``. It agrees with
@@ -116,13 +116,15 @@ class FNP(Module):
         with predicting():
             components = self._likelihood(*self.process.draw(x, num_samples, generator))
         if isinstance(components, dist.Categorical):
-            return dist.Categorical(logits=components.logits.logsumexp(-2))
-        equal = self.process.log_bandwidth.new_zeros(num_samples).expand(components.batch_shape)
-        return dist.MixtureSameFamily(dist.Categorical(logits=equal), components)
+            checked = None if components.batch_shape.numel() else False
+            return dist.Categorical(logits=components.logits.logsumexp(-2), validate_args=checked)
+        equal = self.process.log_bandwidth.new_zeros(num_samples)
+        weights = dist.Categorical(logits=equal).expand(components.batch_shape[:-1])
+        return dist.MixtureSameFamily(weights, components)
 
     def parents(self, x: Rows, k: int = 5) -> Parents:
-        """The ``k`` most probable parents of each row, as positions in the reference set."""
+        """The ``k`` most probable parents of each row, and the probabilities of their edges."""
         return self.process.parents(x, k)
 
-    def _likelihood(self, u: Tensor, z: Tensor) -> dist.Distribution:
+    def _likelihood(self, u: Tensor, z: Tensor) -> dist.TorchDistribution:
         return call(self.likelihood, join(z, u) if self.plus else z)

@@ -9,7 +9,7 @@ from pyroflow.modes import predicting
 from pyroflow.module import program_method
 from pyroflow.processes.conditionals import call, check_event_shape, join, learn_units, try_out
 from pyroflow.processes.distributions import Edges, ParentsMixture, diagonal_normal
-from pyroflow.processes.process import ReferenceProcess
+from pyroflow.processes.process import Encoding, ReferenceProcess
 from pyroflow.rows import Rows
 
 
@@ -145,7 +145,7 @@ class FPVAE(ReferenceProcess):
                     step.sample("z", diagonal_normal(leaves.z))
 
     @torch.no_grad()
-    def generate(self, size: int) -> dist.Distribution:
+    def generate(self, size: int) -> dist.TorchDistribution:
         """The decoder's distribution for ``size`` new points: take its ``sample()`` or ``mean``."""
         self.register()
         with predicting():
@@ -158,7 +158,13 @@ class FPVAE(ReferenceProcess):
         """Replace the references, and keep the weights."""
         self.reference = self._store_like_reference(reference_x)
 
-    def _prior(self) -> dist.Distribution:
+    def _parent_log_probs(self, reference: Encoding, leaves: Encoding) -> Tensor:
+        """z comes from one parent, so each edge is weighed by how well it explains the row's z."""
+        edges = super()._parent_log_probs(reference, leaves).exp()
+        mixture = ParentsMixture(edges, self._messages(reference.z))
+        return mixture.log_terms(leaves.z[:, : self.z_features]).log_softmax(-1)[:, :-1]
+
+    def _prior(self) -> dist.TorchDistribution:
         if self.prior is None:
             return diagonal_normal(self.log_bandwidth.new_zeros(2 * self.u_features))
         return call(self.prior)
@@ -168,5 +174,5 @@ class FPVAE(ReferenceProcess):
         loc, log_scale = self.message(codes).chunk(2, -1)
         return torch.cat([codes[:, : self.z_features] + loc, log_scale], -1)
 
-    def _decoder(self, u: Tensor, z: Tensor) -> dist.Distribution:
+    def _decoder(self, u: Tensor, z: Tensor) -> dist.TorchDistribution:
         return call(self.decoder, join(z, u))

@@ -1,6 +1,6 @@
 """The Functional Neural Process up to z: everything but the likelihood."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -139,7 +139,7 @@ class FunctionalProcess(ReferenceProcess):
         check_count("num_samples", num_samples)
         reference, leaves = self._encode_for_prediction(self._conform(x))
         messages, count = self._messages(reference), self.reference.count
-        noise = {"generator": generator, "dtype": messages.dtype, "device": messages.device}
+        noise: Any = {"generator": generator, "dtype": messages.dtype, "device": messages.device}
         u_reference = _shift(reference.u, torch.randn(num_samples, count, self.u_features, **noise))
         u = _shift(leaves.u, torch.randn(num_samples, 1, self.u_features, **noise))
         uniform = torch.rand(num_samples, 1, count, **noise)

@@ -86,20 +86,24 @@ class ReferenceProcess(Module):
 
     @torch.no_grad()
     def parents(self, x: Rows, k: int = 5) -> Parents:
-        """The ``k`` most probable parents of each row, with the noise in u integrated out."""
+        """The ``k`` most probable parents of each row, as positions in the reference set."""
         self.register()
         if check_count("k", k) > self.reference.count:
             raise ValueError(f"k is {k}. Pass at most the {self.reference.count} references.")
         reference, leaves = self._encode_for_prediction(self._conform(x))
-        loc_reference, log_scale_reference = reference.u.chunk(2, -1)
-        found = []
-        for part in blocks(len(leaves.u), max(1, BLOCK_ENTRIES // loc_reference.numel())):
-            loc, log_scale = leaves.u[part, None].chunk(2, -1)
-            variance = (2 * log_scale).exp() + (2 * log_scale_reference).exp()
-            edges = graphs.log_expected_kernel(loc - loc_reference, variance, self._bandwidth())
-            found.append(edges.topk(k))
+        found = [
+            self._parent_log_probs(reference, take_rows(leaves, part)).topk(k)
+            for part in blocks(len(leaves.u), max(1, BLOCK_ENTRIES // reference.u.numel()))
+        ]
         log_probabilities, indices = map(torch.cat, zip(*found, strict=True))
         return Parents(indices, log_probabilities.exp())
+
+    def _parent_log_probs(self, reference: Encoding, leaves: Encoding) -> Tensor:
+        """``(N, R)``: each edge's probability, with the noise in u integrated out."""
+        loc_reference, log_scale_reference = reference.u.chunk(2, -1)
+        loc, log_scale = leaves.u[:, None].chunk(2, -1)
+        variance = (2 * log_scale).exp() + (2 * log_scale_reference).exp()
+        return graphs.log_expected_kernel(loc - loc_reference, variance, self._bandwidth())
 
     def _begin(self, x: Rows | None, *, is_guide: bool) -> tuple[Step, Encoding, Encoding]:
         """Start a call of the model or guide: its step, and the references' and x's encodings."""
@@ -131,7 +135,8 @@ class ReferenceProcess(Module):
                 kl = []
                 for name, prior in priors.items():
                     site = step.guide_sites[self.prefix + name]
-                    kl.append(site["fn"].log_prob(site["value"]) - prior.log_prob(site["value"]))
+                    if (z := site["value"]).numel():
+                        kl.append(site["fn"].log_prob(z) - prior.log_prob(z))
                 self.multiplier.adapt(torch.cat(kl, -1).mean() / self.z_features)
 
     def _conform(self, x: Rows) -> Rows:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Distribution
+from pyro.distributions import TorchDistribution
 from pyro.poutine.messenger import block_messengers
 from pyro.poutine.replay_messenger import ReplayMessenger
 from torch import Tensor
@@ -45,7 +45,7 @@ class Step:
         """A plate over the caller's ``rows`` of ``size``; predictions are never scaled."""
         name = self.prefix + name
         if not rows:
-            return pyro.plate(name, dim=-1)
+            return _EmptyPlate(name, dim=-1)
         size, index = rows if self.predicting else size, torch.arange(rows)
         if not self.is_guide:
             # AutoGuideList opens a plate of this name, and Pyro expects it in the model's trace.
@@ -57,11 +57,13 @@ class Step:
         """Weight the sites inside, in training only."""
         return nullcontext() if self.predicting else poutine.scale(scale=weight)
 
-    def sample(self, name: str, distribution: Distribution, obs: Tensor | None = None) -> Tensor:
+    def sample(
+        self, name: str, distribution: TorchDistribution, obs: Tensor | None = None
+    ) -> Tensor:
         infer: Any = {_TAG: self} if self.is_guide and not self.predicting else None
         return pyro.sample(self.prefix + name, distribution, obs=obs, infer=infer)
 
-    def shared(self, name: str, distribution: Distribution) -> Tensor:
+    def shared(self, name: str, distribution: TorchDistribution) -> Tensor:
         """A site with the same distribution in model and guide, so that its densities cancel."""
         site = self.guide_sites.get(self.prefix + name)
         # Skip both densities or neither; hard edges need theirs for the score-function gradient.
@@ -82,3 +84,12 @@ class Step:
                     if site.get("infer", {}).get(_TAG) is guide
                 }
                 return
+
+
+class _EmptyPlate(pyro.plate):
+    """Pyro refuses a plate of size 0, and torch cannot sum the densities of no rows."""
+
+    def _process_message(self, msg: Any) -> None:
+        super()._process_message(msg)
+        if msg["type"] == "sample":
+            msg["fn"] = msg["fn"].mask(False)

@@ -2,6 +2,9 @@
 
 import dataclasses
 import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,7 +136,7 @@ def fit(
 
 def _step(program: Program, batch: Rows, elbo: Any, weights: Weights, rate: float) -> float:
     args, kwargs = arguments(batch)
-    with poutine.trace(param_only=True) as params:
+    with poutine.trace(param_only=True) as params, nullcontext() if weights.steps else _strict():
         loss = torch.as_tensor(
             elbo.differentiable_loss(program.model, program.guide, *args, **kwargs)
         )
@@ -144,6 +147,23 @@ def _step(program: Program, batch: Rows, elbo: Any, weights: Weights, rate: floa
         )
     weights.step(loss, params.trace, rate)
     return value
+
+
+@contextmanager
+def _strict() -> Iterator[None]:
+    """Pyro only warns of latent sites that the guide lacks, and then optimises something else."""
+    warning = "Found vars in model but not guide: "
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", warning)
+        try:
+            yield
+        except UserWarning as error:
+            if not str(error).startswith(warning):
+                raise
+            raise ValueError(
+                f"The guide has no sites for {str(error).removeprefix(warning)}. Pass the targets "
+                "in data if any of these are observed, and a guide that samples the rest."
+            ) from None
 
 
 @torch.no_grad()

@@ -1,0 +1,181 @@
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from examples import flat_weights, no_guide, small_fnp, small_vae
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer.autoguide import AutoNormal
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import pyroflow as pf
+
+
+def fit(*args, **options):
+    return pf.fit(*args, progress=False, **options)
+
+
+def mean_model(size=None):
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0, 10))
+        with pyro.plate("data", size or len(y), subsample=torch.arange(len(y))):
+            pyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize("form", ["whole", "minibatches", "loader", "keywords"])
+def test_a_users_program_reaches_the_conjugate_posterior(form):
+    y = 5 + torch.randn(400)
+    model = mean_model(None if form == "whole" else 400)
+    guide = AutoNormal(model)
+    data = {
+        "loader": DataLoader(TensorDataset(y), batch_size=100, shuffle=True),
+        "keywords": {"y": y.double().numpy()},
+    }.get(form, y)
+    fit((model, guide), data, epochs=800 if form == "whole" else 200, elbo=TraceMeanField_ELBO())
+    assert guide.locs.mean.item() == pytest.approx(y.mean().item(), abs=0.03)
+    assert guide.scales.mean.item() == pytest.approx(400**-0.5, rel=0.25)
+
+
+def test_the_history_is_the_elbo_per_row():
+    y = torch.randn(300)
+
+    def model(y, size):
+        with pyro.plate("data", size or len(y), subsample=torch.arange(len(y))):
+            pyro.sample("y", dist.Normal(pyro.param("loc", torch.ones(())), 1), obs=y)
+
+    expected = Trace_ELBO().loss(model, no_guide, y, None) / 300
+    for size in (None, 300):
+        history = fit(model, (y, size), epochs=2, batch_size=70, learning_rate=1e-9)
+        assert history.loss == pytest.approx([expected] * 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_a_plate_whose_size_disagrees_with_the_data_is_refused(batch_size):
+    fnp, x, y = small_fnp()
+    with pytest.raises(ValueError, match="'leaves' stands for 8 rows, but data has 6"):
+        fit(fnp, (x[:6], y[:6]), batch_size=batch_size)
+
+
+def test_minibatches_that_would_give_a_wrong_posterior_are_refused():
+    def local(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0, 1)), 1), obs=y)
+
+    def by_row(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("z", dist.Normal(pyro.param("loc", torch.zeros(len(y))), 1))
+
+    y, model = torch.randn(40), mean_model()
+    with pytest.raises(ValueError, match=r"underweights the data against \['mean'\]"):
+        fit((model, AutoNormal(model)), y, batch_size=10)
+    with pytest.raises(ValueError, match="parameters for each row"):
+        fit((local, AutoNormal(local)), y, batch_size=10)
+    with pytest.raises(ValueError, match="batch_size set to the number of rows"):
+        fit((local, by_row), y, batch_size=10)
+    fit((local, by_row), y, epochs=500)
+    assert torch.allclose(pyro.param("loc"), y / 2, atol=0.3)
+
+
+def test_early_stopping_restores_the_best_weights():
+    def model(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(pyro.param("loc", torch.zeros(())), 1), obs=y)
+
+    # On its way to the training rows, the mean passes the validation rows.
+    validation = torch.full((5,), 3.0)
+    history = fit(model, torch.full((5,), 100.0), validation=validation, patience=3)
+    best = history.validation_loss[history.best_epoch]
+    assert (
+        best == min(history.validation_loss.values()) < history.validation_loss[len(history.loss)]
+    )
+    assert len(history.loss) == history.best_epoch + 3 * 50
+    assert -pf.log_likelihood(model, validation).mean() == pytest.approx(best)
+
+
+def test_a_seed_repeats_a_run_with_no_solve_and_validation_does_not_disturb_it(monkeypatch):
+    monkeypatch.delattr(pf.Solver, "integrate")
+    monkeypatch.setattr("pyroflow.training.fit.STEPS_BETWEEN_CHECKS", 1)
+
+    def run(validate):
+        torch.manual_seed(0)
+        vae, x = small_vae(prior="flow", decoder="flow")
+        return fit(vae, x, validation=x if validate else None, epochs=4, batch_size=4)
+
+    assert run(True) == run(True)
+    assert run(True).loss == run(False).loss
+    assert pyro.infer.is_validation_enabled()
+
+
+def test_a_users_module_trains_without_registering_its_weights():
+    class Program(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.line = torch.nn.Linear(1, 1).double()
+
+        def model(self, x, y):
+            with pyro.plate("data", len(x)):
+                pyro.sample("y", dist.Normal(self.line(x)[:, 0], 1), obs=y)
+
+        guide = staticmethod(no_guide)
+
+    program, x = Program(), torch.randn(50, 1)
+    fit(program, (x, 2 * x[:, 0] - 1), epochs=400, learning_rate=0.05)
+    assert flat_weights(program).tolist() == pytest.approx([2, -1], abs=0.01)
+
+
+def test_a_stream_of_unknown_length():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(50 + torch.randn(100, 2))
+
+    flow = pf.Flow(2, hidden=8)
+    assert len(fit(flow, DataLoader(Stream(), batch_size=32), epochs=3).loss) == 3
+    assert torch.allclose(flow().sample((500,)).mean(0), torch.tensor(50.0), atol=0.3)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, FloatingPointError])
+def test_a_failure_reaches_the_caller_and_leaves_the_last_good_weights(failure):
+    def model(y):
+        loc = pyro.param("loc", torch.zeros(()))
+        if loc > 3 and failure is KeyboardInterrupt:
+            raise KeyboardInterrupt
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(loc, 1), obs=y)
+        pyro.factor("cliff", torch.tensor(-torch.inf if loc > 3 else 0.0))
+
+    with pytest.raises(failure, match="cliff" if failure is FloatingPointError else None):
+        fit(model, torch.full((5,), 10.0))
+    assert 1 < pyro.param("loc") < 3
+    assert pyro.infer.is_validation_enabled()
+
+
+def test_the_progress_bar_shows_the_losses(capsys):
+    pf.fit(pf.Flow(1, hidden=4), torch.randn(9, 1), validation=torch.randn(9, 1), epochs=2)
+    assert "validation=" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 0}, "epochs is 0"),
+        ({"batch_size": 0}, "batch_size is 0"),
+        ({"learning_rate": -1}, "learning_rate is -1"),
+        ({"patience": 0}, "patience is 0"),
+        ({"validation": torch.zeros(0, 2)}, "validation has no rows"),
+        ({"validation": (torch.zeros(3, 2), torch.zeros(4))}, "rows differ"),
+    ],
+)
+def test_impossible_settings(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(pf.Flow(2), torch.randn(5, 2), **options)
+
+
+def test_programs_that_cannot_train_are_refused():
+    fnp, x, _ = small_fnp()
+    with pytest.raises(TypeError, match="program is a str"):
+        fit("fnp", x)
+    with pytest.raises(ValueError, match="nothing to train"):
+        fit(lambda x: pyro.sample("x", dist.Normal(0, 1).expand(x.shape).to_event(), obs=x), x)
+    with pytest.raises(ValueError, match=r"guide has no sites for .*'y'.*Pass the targets"):
+        fit(fnp, x)

@@ -1,0 +1,70 @@
+import itertools
+
+import pyro.distributions as dist
+import pytest
+import torch
+from examples import assert_mean
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pyroflow.processes import graphs
+from pyroflow.processes.distributions import Edges, ParentsMixture, parents_average
+
+ONE = torch.tensor(1.0)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 12), st.integers(1, 3), st.sampled_from([-30.0, 0.0, 30.0]), st.booleans())
+def test_every_sampled_dag_is_acyclic(references, features, shift, relaxed):
+    u = (shift + torch.randn(references, features)).round(decimals=0)  # with ties
+    dag = Edges(u, None, 10 * ONE, 0.3 * relaxed).sample((20,))
+    assert not torch.linalg.matrix_power((dag > 0).double(), references).any()
+
+
+def test_edges_point_from_the_higher_score_to_the_lower_even_far_in_the_tail():
+    probs = Edges(torch.tensor([[-20.0], [-21.0]]), None, ONE).probs
+    assert torch.allclose(probs, torch.tensor([[0, (-0.5 * ONE).exp()], [0, 0]]))
+
+
+def test_the_kernel_is_accurate_far_from_the_origin():
+    u, reference = 1e3 + torch.randn(5, 3), 1e3 + torch.randn(4, 3)
+    expected = -(u[:, None] - reference).square().sum(-1) / 4
+    assert torch.allclose(graphs.log_kernel(u, reference, 2 * ONE), expected, atol=1e-4)
+
+
+def test_the_expected_kernel_is_the_mean_of_the_kernel():
+    difference, scale = torch.tensor([1.0, -0.5]), torch.tensor([0.5, 2.0])
+    draws = (-(difference + scale * torch.randn(50_000, 2)).square().sum(-1) / 4).exp()
+    assert_mean(draws, graphs.log_expected_kernel(difference, scale**2, 2 * ONE).exp())
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.05, 1.0])
+def test_edges_appear_with_the_kernels_probability(temperature):
+    edges = Edges(torch.zeros(1, 1), torch.tensor([[0.5], [1.0], [2.0]]), ONE, temperature)
+    assert_mean(edges.sample((20_000,)).round()[:, 0], torch.tensor([-0.125, -0.5, -2]).exp())
+
+
+def test_the_probabilities_of_all_dags_sum_to_one():
+    every = torch.tensor(list(itertools.product([0.0, 1.0], repeat=9))).reshape(-1, 3, 3)
+    probability = Edges(torch.randn(3, 2), None, ONE).log_prob(every).sum(-1).exp()
+    assert probability.sum() == pytest.approx(1, abs=1e-5)
+    assert (probability > 0).sum() == 2**3
+
+
+def test_z_is_standard_normal_without_parents():
+    z = parents_average(torch.zeros(1, 3), torch.randn(3, 4))
+    assert not z.mean.any()
+    assert (z.stddev == 1).all()
+
+
+def test_the_mixture_is_pyros_mixture_and_its_samples_agree():
+    edges, messages = torch.tensor([[1.0, 0.0, 1.0], [0.0, 0.0, 0.0]]), torch.randn(3, 4)
+    weights = torch.cat([edges, torch.full((2, 1), ParentsMixture.ORPHAN_WEIGHT)], -1)
+    loc, log_scale = torch.cat([messages, torch.zeros(1, 4)]).expand(2, 4, 4).chunk(2, -1)
+    truth = dist.MixtureSameFamily(
+        dist.Categorical(weights), dist.Normal(loc, log_scale.exp()).to_event(1)
+    )
+    z = ParentsMixture(edges, messages).sample((20_000,))
+    assert_mean(z, truth.mean)
+    assert_mean((z - truth.mean) ** 2, truth.variance)
+    assert torch.allclose(ParentsMixture(edges, messages).log_prob(z), truth.log_prob(z), atol=1e-3)

@@ -1,0 +1,127 @@
+import arviz as az
+import matplotlib.pyplot as plt
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from examples import assert_mean, perturbed, small_fnp, small_vae
+from pyro import poutine
+from pyro.infer.autoguide import AutoNormal
+from torch.utils.data import DataLoader, TensorDataset
+
+import pyroflow as pf
+
+
+def hierarchy(y):
+    """With the guide below, a new row is N(1, 0.5^2 + 1 + 1)."""
+    with pyro.plate("groups", 3):  # as many as there are rows in some tests
+        mean = pyro.sample("mean", dist.Normal(0, 10))[..., :1]
+    with pyro.plate("data", 1000, subsample=torch.arange(len(y))):
+        with poutine.scale(scale=0.01):
+            z = pyro.sample("z", dist.Normal(mean, 1))
+        pyro.deterministic("twice", 2 * z, event_dim=0)
+        pyro.sample("y", dist.Normal(z, 1), obs=y)
+
+
+def global_guide(y):
+    with pyro.plate("groups", 3):
+        pyro.sample("mean", dist.Normal(1, 0.5))
+
+
+def amortised_guide(y):
+    global_guide(y)
+    with pyro.plate("data", 1000, subsample=torch.arange(len(y))):
+        pyro.sample("z", dist.Normal((y + 1) / 2, 0.9))
+
+
+NEW_ROW = dist.Normal(1, 1.5)
+
+
+@pytest.mark.parametrize("guide", [global_guide, amortised_guide])
+@pytest.mark.parametrize("parallel", [False, True])
+def test_log_likelihood_is_the_analytic_predictive_density(guide, parallel):
+    y, draws = torch.tensor([0.0, 1.0, 3.0]), 50_000 if parallel else 600
+    scores = pf.log_likelihood((hierarchy, guide), y, num_samples=draws, parallel=parallel)
+    assert torch.allclose(scores, NEW_ROW.log_prob(y), atol=0.02 if parallel else 0.15)
+
+
+def test_an_autoguides_latents_for_the_training_rows_are_not_used_for_new_ones():
+    guide, y = AutoNormal(hierarchy, init_scale=0.5), torch.tensor([0.0, 2.0])
+    guide(torch.zeros(7))
+    scores = pf.log_likelihood((hierarchy, guide), y, num_samples=50_000, parallel=True)
+    assert torch.allclose(scores, dist.Normal(0, 1.5).log_prob(y), atol=0.02)
+
+
+@pytest.mark.parametrize("rows_outside", [True, False])
+def test_nested_plates_and_masks_sum_within_each_row(rows_outside):
+    def model(y):
+        y = y if rows_outside else y.T
+        rows = pyro.plate("rows", len(y) if rows_outside else y.shape[1], dim=-1 - rows_outside)
+        with rows, pyro.plate("columns", 4), poutine.mask(mask=y > 0):
+            pyro.sample("y", dist.Normal(0, 1), obs=y)
+
+    y = torch.randn(4, 4)
+    assert torch.allclose(
+        pf.log_likelihood(model, y), (dist.Normal(0, 1).log_prob(y) * (y > 0)).sum(1)
+    )
+    assert np.array_equal(pf.to_arviz(model, y, num_samples=2).observed_data["y"], y)
+
+
+def test_flows_are_scored_exactly_even_in_a_matched_model_and_from_a_loader():
+    flow, x = perturbed(pf.Flow(2, hidden=8)), torch.randn(700, 2)
+    for data in (x, DataLoader(TensorDataset(x), batch_size=99)):
+        scores = pf.log_likelihood(pf.matching(flow.model), data)
+        assert torch.allclose(scores, flow().log_prob(x), atol=5e-3)
+
+
+def test_an_fnp_is_scored_by_its_prediction():
+    fnp, x, y = small_fnp(classes=3)
+    expected = perturbed(fnp, 0.5).predict(x, 20_000).log_prob(y)
+    assert torch.allclose(pf.log_likelihood(fnp, (x, y), num_samples=20_000), expected, atol=0.05)
+
+
+def test_rows_that_cannot_be_told_apart_are_refused():
+    def unplated(y):
+        pyro.sample("y", dist.Normal(0, 1).expand(y.shape).to_event(1), obs=y)
+
+    fnp, x, _ = small_fnp()
+    with pytest.raises(ValueError, match=r"observes \['y'\] outside a plate"):
+        pf.log_likelihood(unplated, torch.zeros(4))
+    with pytest.raises(ValueError, match="Pass the targets"):
+        pf.log_likelihood(fnp, x)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_replicates_ignore_the_rows_that_they_check_and_share_their_global_sites(parallel):
+    y = torch.full((1100,), 50.0)  # several blocks of rows
+    data = pf.to_arviz((hierarchy, amortised_guide), y, num_samples=300, parallel=parallel)
+    draws = torch.as_tensor(data.posterior_predictive["y"].values[0])
+    assert list(data.posterior_predictive.data_vars) == ["y"]
+    assert_mean(draws.mean(1), NEW_ROW.mean)
+    assert_mean((draws - 1).square().mean(1), NEW_ROW.variance)
+    assert np.corrcoef(draws[:, :500].mean(1), draws[:, 600:].mean(1))[0, 1] > 0.9
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:arviz")
+def test_arviz_plots_and_stores_the_export(tmp_path):
+    fnp, x, y = small_fnp(leaves=30)
+    data = pf.to_arviz(fnp, x, y, num_samples=30)
+    assert data.posterior_predictive["y"].dims == ("chain", "draw", "row")
+    assert "log_likelihood" not in data
+    data.to_netcdf(tmp_path / "fnp.nc")
+    assert np.array_equal(az.from_netcdf(tmp_path / "fnp.nc").observed_data["y"], y)
+    (az.plot_ppc if az.__version__.startswith("0.") else az.plot_ppc_dist)(data)
+    assert len(plt.gcf().axes[0].lines) > 20
+    plt.close("all")
+    vae, x = small_vae()
+    assert pf.to_arviz(vae, x, num_samples=3).posterior_predictive["x"].shape == (1, 3, 8, 3)
+
+
+def test_parents_are_drawn_beside_their_query():
+    fnp, x, _ = small_fnp(features=4)
+    references, parents = fnp.process.reference_x.reshape(-1, 2, 2), fnp.parents(x, 2)
+    picture = pf.plot_parents(x.reshape(-1, 2, 2), references, parents).images[0].get_array()
+    plt.close("all")
+    assert np.array_equal(picture[5:7, 1:3], x[1].reshape(2, 2))
+    assert np.array_equal(picture[5:7, 9:11], references[parents.indices[1, 1]])
