@@ -17,7 +17,9 @@ def compare(work, rounds):
         for name, function in work.items():
             start = time.perf_counter()
             calls = function()
-            times[name].append(1e3 * (time.perf_counter() - start) / (calls if isinstance(calls, int) else 1))
+            times[name].append(
+                1e3 * (time.perf_counter() - start) / (calls if isinstance(calls, int) else 1)
+            )
     return {
         name: [round(pick(values), 2) for pick in (statistics.median, min, max)]
         for name, values in times.items()

@@ -60,7 +60,9 @@ def training(kind, references, batch, steps):
 
 def prediction(kind, references, rows):
     fnp, x, _ = build(kind, references, rows)
-    predictive = Predictive(fnp.model, guide=fnp.guide, num_samples=100, parallel=True, return_sites=["y"])
+    predictive = Predictive(
+        fnp.model, guide=fnp.guide, num_samples=100, parallel=True, return_sites=["y"]
+    )
     return {
         "encoder": torch.no_grad()(lambda: fnp.process.encoder(x)),
         "predict": lambda: fnp.predict(x, num_samples=100),
@@ -75,7 +77,17 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     for kind, references, batch in CASES[-1:] if quick else CASES:
         work = training(kind, references, batch, 1 if quick else 8 if kind == "lenet" else 30)
-        record("fnp_speed", f"step, {kind}, R {references}, B {batch}", compare(work, 1 if quick else 5), not quick)
+        record(
+            "fnp_speed",
+            f"step, {kind}, R {references}, B {batch}",
+            compare(work, 1 if quick else 5),
+            not quick,
+        )
     for kind, rows in [("mlp", 1)] if quick else [("lenet", 1000), ("mlp", 1000), ("mlp", 1)]:
         work = prediction(kind, 300, rows)
-        record("fnp_speed", f"prediction, {kind}, R 300, {rows} rows", compare(work, 1 if quick else 5), not quick)
+        record(
+            "fnp_speed",
+            f"prediction, {kind}, R 300, {rows} rows",
+            compare(work, 1 if quick else 5),
+            not quick,
+        )

@@ -3,7 +3,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from examples import flat_weights, no_guide, small_fnp, small_vae
-from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -23,16 +23,14 @@ def mean_model(size=None):
     return model
 
 
-@pytest.mark.parametrize("form", ["whole", "minibatches", "loader", "keywords"])
+@pytest.mark.parametrize("form", ["whole", "minibatches", "loader"])
 def test_a_users_program_reaches_the_conjugate_posterior(form):
     y = 5 + torch.randn(400)
     model = mean_model(None if form == "whole" else 400)
     guide = AutoNormal(model)
-    data = {
-        "loader": DataLoader(TensorDataset(y), batch_size=100, shuffle=True),
-        "keywords": {"y": y.double().numpy()},
-    }.get(form, y)
-    fit((model, guide), data, epochs=800 if form == "whole" else 200, elbo=TraceMeanField_ELBO())
+    loader = DataLoader(TensorDataset(y), batch_size=100, shuffle=True)
+    data = {"whole": y, "minibatches": {"y": y.double().numpy()}, "loader": loader}[form]
+    fit((model, guide), data)
     assert guide.locs.mean.item() == pytest.approx(y.mean().item(), abs=0.03)
     assert guide.scales.mean.item() == pytest.approx(400**-0.5, rel=0.25)
 

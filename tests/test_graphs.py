@@ -68,3 +68,13 @@ def test_the_mixture_is_pyros_mixture_and_its_samples_agree():
     assert_mean(z, truth.mean)
     assert_mean((z - truth.mean) ** 2, truth.variance)
     assert torch.allclose(ParentsMixture(edges, messages).log_prob(z), truth.log_prob(z), atol=1e-3)
+
+
+def test_relaxed_edges_have_the_right_gradient_and_survive_extreme_noise():
+    log_p = (-3 * torch.rand(3, 4).double() - 0.01).requires_grad_()
+    uniform = torch.rand(2, 3, 4).double()
+    assert torch.autograd.gradcheck(lambda log_p: graphs.relaxed_edges(log_p, uniform, 0.3), log_p)
+    log_p = torch.tensor([[0.0], [-1e30]], requires_grad=True)
+    edges = graphs.relaxed_edges(log_p, torch.tensor([0.0, 1 - 1e-7]).repeat(2, 1), 0.05)
+    assert torch.autograd.grad(edges.sum(), log_p)[0].isfinite().all()
+    assert edges[1].tolist() == [0, 0]

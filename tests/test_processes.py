@@ -71,13 +71,21 @@ def test_permuting_references_or_leaves_leaves_the_joint_density_unchanged(build
     assert joint(program, data, moved) == pytest.approx(expected)
 
 
-def test_a_leafs_predictive_density_does_not_depend_on_the_other_leaves(build):
-    program, data = build()
-    together, alone = (
-        pf.log_likelihood(program, tuple(part[:rows] for part in data), num_samples=20_000)
-        for rows in (8, 1)
-    )
-    assert together[0].item() == pytest.approx(alone.item(), abs=0.1)
+def test_removing_leaves_changes_no_other_conditional_distribution(build):
+    # Each leaf's conditionals are normalised, so this is consistency under marginalisation.
+    program, data = build(temperature=0)
+    values = guide_draw(program.double(), data)
+
+    def log_probs(rows):
+        kept = values | {name: values[name][:rows] for name in ("u", "A", "z")}
+        with pf.predicting():
+            model = poutine.trace(poutine.condition(program.model, kept))
+            trace = model.get_trace(*(part[:rows] for part in data))
+        trace.compute_log_prob()
+        return [trace.nodes[name]["log_prob"] for name in trace.observation_nodes]
+
+    for few, all_eight in zip(log_probs(3), log_probs(8), strict=True):
+        assert torch.allclose(few, all_eight[: len(few)])
 
 
 def test_batches_of_a_partition_average_to_the_full_elbo(build):

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -55,5 +56,5 @@ def call(conditional: nn.Module, *context: Tensor) -> Any:
 
 def join(*parts: Tensor) -> Tensor:
     """One context from several, whose batch shapes broadcast."""
-    batch_shape = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    batch_shape = broadcast_shape(*(part.shape[:-1] for part in parts))
     return torch.cat([part.expand(*batch_shape, -1) for part in parts], -1)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 
 from pyroflow.processes import graphs
@@ -30,7 +31,7 @@ class _Broadcasting(TorchDistribution):
 
     def expand(self, batch_shape: Any, _instance: object = None) -> Self:
         new = copy.copy(self)
-        new._batch_shape = torch.broadcast_shapes(self.batch_shape, batch_shape)
+        new._batch_shape = torch.Size(broadcast_shape(self.batch_shape, batch_shape))
         return new
 
 
@@ -56,7 +57,7 @@ class Edges(_Broadcasting):
         self.u, self.u_reference = u, u if u_reference is None else u_reference
         self.bandwidth, self.temperature = bandwidth, temperature
         self.has_rsample = temperature > 0
-        batch_shape = torch.broadcast_shapes(u.shape[:-1], (*self.u_reference.shape[:-2], 1))
+        batch_shape = torch.Size(broadcast_shape(u.shape[:-1], (*self.u_reference.shape[:-2], 1)))
         super().__init__(batch_shape, self.u_reference.shape[-2:-1], validate_args=False)
 
     @property
@@ -83,7 +84,7 @@ class Edges(_Broadcasting):
         if self.acyclic:
             forbidden = torch.zeros_like(terms).masked_fill(value > 0, -torch.inf)
             terms = torch.where(graphs.may_be_parent(self.u), terms, forbidden)
-        return terms.sum(-1).expand(torch.broadcast_shapes(terms.shape[:-1], self.batch_shape))
+        return terms.sum(-1).expand(broadcast_shape(terms.shape[:-1], self.batch_shape))
 
     def _log_kernel(self) -> Tensor:
         return graphs.log_kernel(self.u, self.u_reference, self.bandwidth)
@@ -120,7 +121,7 @@ class ParentsMixture(_Broadcasting):
 
     def log_prob(self, value: Tensor) -> Tensor:
         total = self.log_terms(value).logsumexp(-1) - self.weights.sum(-1).log()
-        return total.expand(torch.broadcast_shapes(total.shape, self.batch_shape))
+        return total.expand(broadcast_shape(total.shape, self.batch_shape))
 
     def log_terms(self, value: Tensor) -> Tensor:
         """``(..., R + 1)``: each component's log weight plus log density; N(0, I) comes last."""

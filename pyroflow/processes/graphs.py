@@ -51,7 +51,7 @@ def log_complement(log_p: Tensor) -> Tensor:
 
 def hard_edges(log_p: Tensor, uniform: Tensor) -> Tensor:
     """Bernoulli draws from log probabilities and uniform noise."""
-    return (log_p > uniform.log()).to(log_p.dtype)
+    return (log_p.detach() - uniform.log()).sign_().clamp_(min=0)  # faster than casting booleans
 
 
 def relaxed_edges(log_p: Tensor, uniform: Tensor, temperature: float) -> Tensor:

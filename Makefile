@@ -1,0 +1,33 @@
+PYTHON ?= python3
+NEWER_PYTHON ?= python3.12
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: quickstart test pytest lint check tutorials
+
+quickstart: $(VENV)/.installed
+	MPLBACKEND=agg $(BIN)/python tutorials/quickstart.py
+
+test: lint pytest
+
+pytest: $(VENV)/.installed
+	MPLBACKEND=agg $(BIN)/pytest
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+tutorials: $(VENV)/.installed
+	for script in tutorials/*.py; do MPLBACKEND=agg $(BIN)/python $$script || exit 1; done
+
+# Python 3.12 and later get ArviZ 1.x, and 3.11 gets 0.23.
+check: tutorials
+	for script in benchmarks/*_speed.py; do $(BIN)/python $$script --quick || exit 1; done
+	$(MAKE) pytest PYTHON=$(NEWER_PYTHON) VENV=.venv-newer
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -c constraints.txt -e ".[test,lint,benchmark]"
+	touch $@
