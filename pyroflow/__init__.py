@@ -3,9 +3,14 @@
 from pyroflow import nn
 from pyroflow.diagnostics.export import to_arviz
 from pyroflow.diagnostics.plots import plot_images, plot_parents
+from pyroflow.flows.couplings import OptimalTransport
 from pyroflow.flows.flow import Flow
 from pyroflow.flows.matching import matching
+from pyroflow.flows.paths import LinearPath, Path, TrigonometricPath
 from pyroflow.flows.solver import Solver, SolverError
+from pyroflow.geometry.compact import Rotations, Sphere, Torus
+from pyroflow.geometry.manifold import Euclidean, Manifold
+from pyroflow.geometry.product import Product, RigidFrames
 from pyroflow.inference.likelihood import log_likelihood
 from pyroflow.modes import predicting
 from pyroflow.module import Module
@@ -18,12 +23,23 @@ from pyroflow.training.fit import History, fit
 __all__ = [
     "FNP",
     "FPVAE",
+    "Euclidean",
     "Flow",
     "FunctionalProcess",
     "History",
+    "LinearPath",
+    "Manifold",
     "Module",
+    "OptimalTransport",
+    "Path",
+    "Product",
+    "RigidFrames",
+    "Rotations",
     "Solver",
     "SolverError",
+    "Sphere",
+    "Torus",
+    "TrigonometricPath",
     "fit",
     "log_likelihood",
     "matching",

@@ -1,11 +1,13 @@
 """Whether a program is being trained or asked for predictions."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 from pyro import poutine
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 _PREDICTING = ContextVar("predicting", default=False)
 
@@ -40,3 +42,24 @@ def evaluating(*modules: nn.Module) -> Iterator[None]:
     finally:
         for layer in training:
             layer.training = True
+
+
+@contextmanager
+def watching(on_call: Callable[[nn.Module], object]) -> Iterator[None]:
+    """Hear of each torch module that this thread calls, also from inside plain functions."""
+    thread = threading.get_ident()
+
+    def hook(module: nn.Module, inputs: object) -> None:
+        if threading.get_ident() == thread:
+            on_call(module)
+
+    with register_module_forward_pre_hook(hook):
+        yield
+
+
+@contextmanager
+def evaluating_all() -> Iterator[None]:
+    """:func:`evaluating`, for whichever modules are called inside."""
+    with ExitStack() as modes:
+        modes.enter_context(watching(lambda m: m.training and modes.enter_context(evaluating(m))))
+        yield

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import pyro
@@ -11,35 +12,37 @@ from pyro.nn import PyroModule
 from pyro.poutine.runtime import am_i_wrapped
 from torch import nn
 
-from pyroflow.store import DIVIDER, Entries
+from pyroflow.store import Entries
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LIVE: weakref.WeakValueDictionary[str, "Module"] = weakref.WeakValueDictionary()
+_LIVE: weakref.WeakValueDictionary[Any, "Module"] = weakref.WeakValueDictionary()
 
 
-class Statistics(nn.Module):
-    """A layer whose buffers the weights depend on, so the parameter store saves them too."""
+class HoldsData(nn.Module):
+    """A layer whose buffers are rows of data, which the parameter store does not save."""
 
 
 class Module(PyroModule):
     """Base of every flow, head and program. Calling it registers its weights with Pyro.
 
-    Instances and copies never share a name in the parameter store, so they train independently
-    and the store never needs clearing. A module's entries go when the module does.
+    Instances and copies never share a name in the parameter store, so they train independently.
+    A module's entries go when the module does.
 
     Args:
-        name: Its name in the store. The default is the class name and the lowest free number.
-            A newer module takes the name from an older one, as when a notebook cell runs again.
+        name: Its name in the store. The default is the class name and the lowest free number,
+            or its place in the module that holds it. A newer module takes a name from an older
+            one, as when a notebook cell runs again.
     """
 
     _entries: Entries
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
-        if name is not None and (not isinstance(name, str) or not name or DIVIDER in name):
-            raise ValueError(f"name is {name!r}. Pass a non-empty string without {DIVIDER!r}.")
+        if name is not None and (not isinstance(name, str) or not re.fullmatch("[^./$]+", name)):
+            raise ValueError(f"name is {name!r}. Pass a string with no '.', '/' or '$' in it.")
+        self._given_name = name
         self._take_name(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,17 +52,32 @@ class Module(PyroModule):
 
     def register(self) -> None:
         """Tell Pyro about the weights. Modules inside this one do so when they are called."""
-        entries, traced = self._entries, am_i_wrapped()
-        entries.check_all_claimed(type(self).__name__, _LIVE)
+        keys = self._sync()
+        if am_i_wrapped():
+            for key in keys:
+                pyro.param(key)
+
+    def _sync(self) -> list[str]:
+        """Take over values loaded into the store, enter ours there, and list the weights' keys."""
+        entries, keys = self._entries, []
         for prefix, layer in _own_layers(self):
             for path, weight in layer._parameters.items():
                 if weight is not None and weight.requires_grad:
-                    key = entries.sync(prefix + path, weight)
-                    if traced:
-                        pyro.param(key)
-            if isinstance(layer, Statistics):
-                for path, buffer in layer.named_buffers(recurse=False):
+                    keys.append(entries.sync(prefix + path, weight))
+            # Weights mean little without their units and batch statistics. Data stay out.
+            for path, buffer in () if isinstance(layer, HoldsData) else layer._buffers.items():
+                if buffer is not None and buffer.is_floating_point():
                     entries.sync(prefix + path, buffer)
+        entries.check_all_claimed(_LIVE)
+        return keys
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._sync()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._sync()
+        super()._load_from_state_dict(*args)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         super().add_module(name, module)
@@ -68,7 +86,7 @@ class Module(PyroModule):
     def _pyro_set_supermodule(self, name: str, context: object) -> None:
         """Keep our own name and context inside another PyroModule."""
 
-    def _take_name(self, name: str | None) -> None:
+    def _take_name(self, name: str | None, *, automatic: bool = False) -> None:
         if "_entries" in self.__dict__:
             self._release()
             del _LIVE[self._pyro_name]
@@ -77,37 +95,34 @@ class Module(PyroModule):
             self._pyro_name = next(n for n in numbered if _LIVE.setdefault(n, self) is self)
         else:
             if (older := _LIVE.get(name)) is not None:
+                older._given_name = None
                 older._take_name(None)
             self._pyro_name, _LIVE[name] = name, self
-        self._entries = Entries(self._pyro_name, automatic=name is None)
+        self._entries = Entries(self._pyro_name, automatic=automatic or name is None)
         self._release: Callable[[], None] = weakref.finalize(self, self._entries.release)
         self._name_children()
 
     def _name_children(self) -> None:
-        named = not self._entries.automatic
         for prefix, layer in _own_layers(self):
-            if layer is not self and isinstance(layer, PyroModule):
-                layer._pyro_name = f"{self._pyro_name}.{prefix[:-1]}"
             for key, child in layer._modules.items():
-                if named and isinstance(child, Module) and child._entries.automatic:
-                    child._take_name(f"{self._pyro_name}.{prefix}{key}")
+                name = f"{self._pyro_name}.{prefix}{key}"
+                if isinstance(child, Module):
+                    if child._given_name is None and child._pyro_name != name:
+                        child._take_name(name, automatic=self._entries.automatic)
+                elif isinstance(child, PyroModule):
+                    child._pyro_name = self._entries.scope + prefix + key
 
     def __getstate__(self) -> dict[str, Any]:
+        self._sync()
         state = dict(super().__getstate__())
-        del state["_release"]
-        state["_pyro_name"] = None if state.pop("_entries").automatic else self._pyro_name
+        del state["_release"], state["_entries"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        name = state["_pyro_name"]
-        self._take_name(None if name is None or name in _LIVE else name)
-
-
-def owners(param_names: Iterable[str]) -> list[Module]:
-    """The live modules that registered any of these parameters."""
-    names = dict.fromkeys(name.partition(DIVIDER)[0] for name in param_names)
-    return [module for name in names if (module := _LIVE.get(name)) is not None]
+        if state["_given_name"] in _LIVE:
+            self._given_name = None
+        self._take_name(self._given_name)
 
 
 def _own_layers(layer: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -10,6 +10,8 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_ma
 
 Rows: TypeAlias = Any
 
+_COLUMNS = "column_names"  # a table's names travel with its tensor
+
 
 def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
     """Turn arrays and DataFrames into tensors. Integers stay integers.
@@ -22,7 +24,8 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
 
     def convert(path: Any, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(dtype) if dtype and value.is_floating_point() else value
+            cast = dtype and value.is_floating_point() and value.dtype != dtype
+            return _named_like(value, value.to(dtype)) if cast else value
         if not hasattr(value, "__array__") or np.isscalar(value):
             return value
         array = np.asarray(value)
@@ -37,7 +40,10 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name}{keystr(path)} has dtype {array.dtype}. Encode it as numbers.")
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
-        return torch.tensor(np.ascontiguousarray(array), dtype=floats)
+        tensor = torch.tensor(np.ascontiguousarray(array), dtype=floats)
+        if hasattr(value, "columns"):
+            vars(tensor)[_COLUMNS] = list(value.columns)
+        return tensor
 
     return tree_map_with_path(convert, data)
 
@@ -53,17 +59,24 @@ def count_rows(name: str, data: Rows) -> int:
     """The number of rows, which all tensors must agree on."""
     counts = {path: len(value) for path, value in named_tensors(name, data)}
     if not counts:
-        raise TypeError(f"{name} is a {type(data).__name__} with no rows. Pass a tensor or array.")
+        raise TypeError(f"{name} is a {type(data).__name__}. Pass a tensor or array of rows.")
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{path} has {count}" for path, count in counts.items())
-        raise ValueError(f"The numbers of rows differ: {found}. Pass one entry for each row.")
+        raise ValueError(
+            f"The numbers of rows differ: {found}. Pass one entry for each row, and keep "
+            "tensors that do not run over the rows out of the data."
+        )
     return next(iter(counts.values()))
 
 
 def map_rows(function: Callable[..., Tensor], data: Rows, *others: Rows) -> Rows:
     """Apply ``function`` to the tensors that have rows, and pass all else through."""
     return tree_map(
-        lambda value, *rest: function(value, *rest) if _has_rows(value) else value, data, *others
+        lambda value, *rest: (
+            _named_like(value, function(value, *rest)) if _has_rows(value) else value
+        ),
+        data,
+        *others,
     )
 
 
@@ -75,6 +88,17 @@ def take_rows(data: Rows, index: Tensor | slice) -> Rows:
 def blocks(count: int, size: int) -> Iterator[slice]:
     """Slices of at most ``size`` that cover ``count`` rows; one empty slice if there are none."""
     return (slice(start, start + size) for start in range(0, max(count, 1), size))
+
+
+def column_names(value: Tensor) -> list[Any] | None:
+    """The names of the columns, if ``value`` came from a table."""
+    return vars(value).get(_COLUMNS)
+
+
+def _named_like(old: Tensor, new: Tensor) -> Tensor:
+    if (names := column_names(old)) is not None:
+        vars(new)[_COLUMNS] = names
+    return new
 
 
 def _has_rows(value: object) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 DIVIDER = "$$$"  # as in pyro.module, so that per-parameter optimiser settings work
+PREFIX = "pyroflow."
 
 
 class Entries:
@@ -17,12 +18,14 @@ class Entries:
     def __init__(self, name: str, *, automatic: bool) -> None:
         self.name = name
         self.automatic = automatic
+        self.scope = f"{PREFIX}{name}/"  # for PyroModules inside, which make entries of their own
         self._held: dict[str, tuple[Tensor, Tensor]] = {}  # the module's tensor, the store's
         self._checked_at = 0
+        self._restored = False
 
     def sync(self, path: str, tensor: Tensor) -> str:
         """Make the store's entry for ``path`` share memory with ``tensor``; return its key."""
-        key = self.name + DIVIDER + path
+        key = PREFIX + self.name + DIVIDER + path
         stored = pyro.get_param_store()._params.get(key)
         held, entered = self._held.get(key, (None, None))
         if held is tensor and stored is entered:
@@ -30,6 +33,7 @@ class Entries:
         if stored is not None:
             if stored is not entered:
                 _restore(key, tensor, stored)
+                self._restored = True
             forget([key])
         # Code that walks the store expects leaves that need gradients; a buffer's alias gets none.
         with torch.inference_mode(False):
@@ -38,18 +42,19 @@ class Entries:
         _put(key, entry)
         return key
 
-    def check_all_claimed(self, kind: str, live_names: Container[str]) -> None:
+    def check_all_claimed(self, live_names: Container[str]) -> None:
         """Raise if the store holds loaded weights that may have been meant for this module."""
         store = pyro.get_param_store()
-        if not self.automatic or len(store) == self._checked_at:
+        certain = self._restored and not self.automatic
+        if certain or not self._held or len(store) == self._checked_at:
             return
-        saved = {key.partition(DIVIDER)[0] for key in list(store) if DIVIDER in key}
-        for name in saved:
-            if re.fullmatch(rf"{kind}_\d+", name) and name not in live_names:
+        for key in list(store):
+            outermost = re.split(r"[./$]", key.removeprefix(PREFIX))[0]
+            if key.startswith(PREFIX) and outermost not in live_names:
                 raise RuntimeError(
-                    f"The parameter store holds weights of {name!r}, which no module claims; this "
-                    f"one is {self.name!r}. Pass name={name!r} to the {kind} that they belong to, "
-                    "or discard them with pyro.clear_param_store()."
+                    f"The parameter store holds weights of {outermost!r}, which no module claims; "
+                    f"this one is {self.name!r}. Pass name={outermost!r} to the module that they "
+                    "belong to, or discard them with pyro.clear_param_store()."
                 )
         self._checked_at = len(store)
 
@@ -57,7 +62,7 @@ class Entries:
         """Remove the module's tensors from the store, under whichever names they have."""
         entered = {id(entry) for _, entry in self._held.values()}
         stored = list(pyro.get_param_store().named_parameters())
-        forget(key for key, tensor in stored if id(tensor) in entered)
+        forget(key for key, tensor in stored if id(tensor) in entered or key.startswith(self.scope))
         self._held.clear()
 
 

@@ -6,6 +6,7 @@ from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 
 import pyroflow as pf
+from pyroflow.flows import bound
 
 
 class GaussianField(pf.nn.Field):
@@ -19,7 +20,7 @@ class GaussianField(pf.nn.Field):
     def forward(self, x, t, embedding):
         loc = self.loc if embedding is None else self.loc + embedding
         s2, variance = t**2 + (1 - t) ** 2, (t * self.scale) ** 2 + (1 - t) ** 2
-        return (t * (self.scale**2 - 1) * x / s2 + loc) / variance
+        return (t * (self.scale**2 - 1) * x / s2 + loc) / variance / bound.gain(t)
 
 
 def perturbed(module, size=0.1):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from examples import flat_weights, no_guide, small_fnp, small_vae
 from pyro.infer import Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal, AutoNormalMessenger
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import pyroflow as pf
@@ -177,3 +177,50 @@ def test_programs_that_cannot_train_are_refused():
         fit(lambda x: pyro.sample("x", dist.Normal(0, 1).expand(x.shape).to_event(), obs=x), x)
     with pytest.raises(ValueError, match=r"guide has no sites for .*'y'.*Pass the targets"):
         fit(fnp, x)
+
+
+@pytest.mark.parametrize("guide", [AutoNormal, AutoMultivariateNormal])
+def test_a_posterior_far_from_its_start_is_reached(guide):
+    y = 170 + 10 * torch.randn(200)
+
+    def model(y):
+        mean, scale = (
+            pyro.sample("mean", dist.Normal(0, 1e3)),
+            pyro.sample("scale", dist.HalfNormal(100)),
+        )
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(mean, scale), obs=y)
+
+    guide = guide(model)
+    fit((model, guide), y)
+    low, middle, high = guide.quantiles([0.1587, 0.5, 0.8413])["mean"].tolist()
+    assert middle == pytest.approx(y.mean().item(), abs=0.3)
+    assert (high - low) / 2 == pytest.approx(y.std().item() / 200**0.5, rel=0.25)
+
+
+@pytest.mark.parametrize("guide", [AutoNormal, AutoNormalMessenger])
+def test_an_autoguides_row_latents_stay_with_their_rows_under_a_sized_plate(guide):
+    def model(y):
+        with pyro.plate("data", 300, subsample=torch.arange(len(y))):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0, 1)), 1), obs=y)
+
+    y, guide = torch.randn(300), guide(model)
+    fit((model, guide), y, epochs=400)
+    assert torch.allclose(guide.median(y)["z"], y / 2, atol=0.3)
+
+
+def test_a_new_layer_trains_under_a_name_that_the_store_already_has():
+    x = torch.randn(20, 1)
+    for line in (torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)):
+
+        def model(x, line=line):
+            with pyro.plate("data", len(x)):
+                pyro.sample("y", dist.Normal(pyro.module("line", line)(x), 1).to_event(1), obs=x)
+
+        fit(model, x, epochs=200, learning_rate=0.05)
+        assert flat_weights(line).tolist() == pytest.approx([1, 0], abs=0.02)
+
+
+def test_arrays_that_float32_would_blur_are_refused():
+    with pytest.raises(ValueError, match=r"near 1\.7e\+09.*float32"):
+        fit(pf.Flow(1), 1.7e9 + torch.randn(50, 1).double().numpy())

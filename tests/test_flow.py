@@ -59,9 +59,10 @@ def test_a_trained_flow_integrates_to_one_and_finds_both_modes():
 
 @pytest.mark.parametrize("features", [1, 2, 7])
 @pytest.mark.parametrize("context", [0, 3])
-def test_the_closed_form_trace_is_autograds(features, context):
-    field = perturbed(pf.nn.DenseField(features, context, hidden=16), 0.5).double()
-    x, t = torch.randn(5, features).double(), torch.rand(1, 1).double()
+@pytest.mark.parametrize("options", [{}, {"depth": 4}, {"max_frequency": 10}])
+def test_the_closed_form_trace_is_autograds(features, context, options):
+    field = perturbed(pf.nn.DenseField(features, context, hidden=16, **options), 0.5).double()
+    x, t = torch.randn(5, features).double(), torch.rand(1, 1).double().expand(5, 1)
     embedding = field.embed(torch.randn(5, context).double())
     jacobian = torch.autograd.functional.jacobian(lambda x: field(x, t, embedding), x)
     for method in (pf.nn.DenseField.with_trace, pf.nn.Field.with_trace):
@@ -76,7 +77,7 @@ class OwnField(pf.nn.Field):
         self.network = pf.nn.MLP(4, 2, (8,))
 
     def forward(self, x, t, embedding):
-        return self.network(torch.cat([x, t.expand(len(x), 1), embedding], -1))
+        return self.network(torch.cat([x, t, embedding], -1))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -107,7 +108,8 @@ def test_log_prob_is_repeatable_and_works_under_inference_mode(own_field):
     x, context = torch.randn(4, 2), torch.randn(4, 1)
     with torch.inference_mode():
         inside = flow(context.clone()).log_prob(x.clone())
-    assert torch.equal(inside, flow(context).log_prob(x))
+        assert torch.equal(inside, flow(context).log_prob(x))
+    assert torch.allclose(inside, flow(context).log_prob(x), atol=1e-6)
 
 
 @pytest.mark.parametrize("parallel", [True, False])

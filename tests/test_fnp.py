@@ -199,3 +199,13 @@ def test_errors_name_their_cause():
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_table_with_other_columns_than_the_references_is_refused():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)), columns=[*"abc"])
+    reference, (x, y) = pf.split_reference((table, table["a"]), 5)
+    fnp = pf.FNP(pf.nn.MLP(3, 8), pf.nn.NormalHead(context=32), *reference, num_data=15)
+    pf.fit(fnp, (x, y), epochs=1, progress=False)
+    for call in (fnp.predict, lambda x: pf.log_likelihood(fnp, (x, table["a"]))):
+        with pytest.raises(ValueError, match=r"x has columns \['c', 'b', 'a'\]"):
+            call(table[[*"cba"]])

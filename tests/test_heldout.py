@@ -7,7 +7,7 @@ import pytest
 import torch
 from examples import assert_mean, perturbed, small_fnp, small_vae
 from pyro import poutine
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyroflow as pf
@@ -65,7 +65,8 @@ def test_nested_plates_and_masks_sum_within_each_row(rows_outside):
     assert torch.allclose(
         pf.log_likelihood(model, y), (dist.Normal(0, 1).log_prob(y) * (y > 0)).sum(1)
     )
-    assert np.array_equal(pf.to_arviz(model, y, num_samples=2).observed_data["y"], y)
+    observed = pf.to_arviz(model, y, num_samples=2).observed_data["y"]
+    assert np.array_equal(observed, y.where(y > 0, torch.nan), equal_nan=True)
 
 
 def test_flows_are_scored_exactly_even_in_a_matched_model_and_from_a_loader():
@@ -125,3 +126,47 @@ def test_parents_are_drawn_beside_their_query():
     plt.close("all")
     assert np.array_equal(picture[5:7, 1:3], x[1].reshape(2, 2))
     assert np.array_equal(picture[5:7, 9:11], references[parents.indices[1, 1]])
+
+
+@pytest.mark.parametrize("guide", [AutoNormal, AutoNormalMessenger])
+def test_a_plate_over_the_groups_seen_is_not_taken_for_the_rows(guide):
+    def model(group, y):
+        with pyro.plate("groups", int(group.max()) + 1):
+            effect = pyro.sample("effect", dist.Normal(0, 10))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(effect[group], 1), obs=y)
+
+    group, y, guide = torch.arange(8) % 4, torch.randn(8), guide(model, init_scale=1e-4)
+    guide(group, y)
+    expected = dist.Normal(guide.median(group, y)["effect"][group], 1).log_prob(y)
+    scores = pf.log_likelihood((model, guide), (group, y), num_samples=3)
+    assert torch.allclose(scores, expected, atol=0.01)
+
+
+def test_layers_inside_plain_functions_are_scored_in_evaluation_mode():
+    layer = torch.nn.BatchNorm1d(1)
+
+    def model(x):
+        with pyro.plate("data", len(x)):
+            pyro.sample("x", dist.Normal(layer(x), 1).to_event(1), obs=x)
+
+    assert torch.allclose(
+        pf.log_likelihood(model, 5 + torch.randn(9, 1)), torch.tensor(-0.9189), 1e-3
+    )
+    assert layer.training
+
+
+def test_a_hopeless_proposal_warns_and_a_subsampling_model_is_refused():
+    def model(y):
+        with pyro.plate("data", len(y)):
+            z = pyro.sample("z", dist.Normal(torch.zeros(10), 1).to_event(1))
+            pyro.sample("y", dist.Normal(z, 0.1).to_event(1), obs=y)
+
+    def subsampling(y):
+        with pyro.plate("data", len(y), subsample_size=min(5, len(y))) as rows:
+            pyro.sample("y", dist.Normal(0, 1), obs=y[rows])
+
+    with pytest.warns(RuntimeWarning, match="far too low"):
+        pf.log_likelihood(model, torch.randn(20, 10), parallel=True)
+    with pytest.raises(ValueError, match="scored 5 of the 20 rows"):
+        pf.log_likelihood(subsampling, torch.randn(20))

@@ -16,7 +16,7 @@ from pyro.infer import (
 from pyro.infer.autoguide import AutoNormal
 
 import pyroflow as pf
-from pyroflow.flows import paths
+from pyroflow.flows import bound
 
 LOC, SCALE = torch.tensor([1.0, -0.5]), torch.tensor([0.5, 1.5])
 
@@ -58,7 +58,8 @@ def test_the_weights_get_the_gradient_of_the_plain_cfm_loss():
     ours = torch.autograd.grad(-matched_log_prob(flow(), x).mean(), weights)
     t, noise = torch.rand(len(x), 1), torch.randn(x.shape)
     x_t = t * x + (1 - t) * noise
-    loss = (paths.velocity(flow.field(x_t, t, None), x_t, t) - (x - noise)).square().sum(-1).mean()
+    velocity = bound.velocity(bound.gain(t) * flow.field(x_t, t, None), x_t, t)
+    loss = (velocity - (x - noise)).square().sum(-1).mean()
     plain = torch.autograd.grad(loss, weights)
     ours, plain = (torch.cat([part.flatten() for part in grads]) for grads in (ours, plain))
     assert (ours - plain).norm() < 0.02 * plain.norm()

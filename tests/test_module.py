@@ -111,7 +111,7 @@ def test_the_newer_of_two_modules_with_one_name_takes_it_and_shares_nothing():
     newer = pf.Flow(2, name="prior")
     newer()
     assert not newer.field.last.weight.any()
-    assert pyro.param("prior$$$field.last.weight") is newer.field.last.weight
+    assert pyro.param("pyroflow.prior$$$field.last.weight") is newer.field.last.weight
     before = flat_weights(older)
     train(older.model, older.guide, x)
     assert not torch.equal(flat_weights(older), before)
@@ -215,3 +215,29 @@ def test_loaded_weights_of_another_shape_raise(tmp_path):
     pyro.get_param_store().load(tmp_path / "store")
     with pytest.raises(RuntimeError, match="with shape"):
         pf.Flow(3, name="a")()
+
+
+def batch_norm_fnp(**options):
+    encoder = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8))
+    fnp, *data = small_fnp(encoder=encoder, **options)
+    return fnp, data
+
+
+@pytest.mark.parametrize("saved_as", [None, "mine"])
+def test_the_errors_advice_restores_a_whole_program_even_for_a_copy(tmp_path, saved_as):
+    earlier_cell, (fnp, data) = batch_norm_fnp(), batch_norm_fnp(name=saved_as)
+    train(fnp.model, fnp.guide, *data)
+    state = copy.deepcopy(fnp.state_dict())
+    pyro.get_param_store().save(tmp_path / "store")
+    del earlier_cell, fnp
+    gc.collect()
+    pyro.get_param_store().load(tmp_path / "store")
+    for name in (None, "another"):
+        with pytest.raises(RuntimeError, match="no module claims") as error:
+            batch_norm_fnp(name=name)[0].predict(data[0])
+    restored = copy.deepcopy(batch_norm_fnp(name=str(error.value).split("'")[1])[0]).state_dict()
+    weights = [
+        key for key, value in state.items() if value.is_floating_point() and "part" not in key
+    ]
+    assert "process.encoder.1.running_mean" in weights
+    assert all(torch.equal(restored[key], state[key]) for key in weights)

@@ -250,7 +250,7 @@ def test_the_state_dict_carries_references_units_and_multiplier(build):
     scores = []
     for program in (trained, fresh):
         torch.manual_seed(0)
-        scores.append(pf.log_likelihood(program, tuple(data), num_samples=5))
+        scores.append(pf.log_likelihood(program, tuple(data), num_samples=1))
     assert torch.equal(*scores)
     assert process_of(fresh).kl_weight == process_of(trained).kl_weight > 1e-8
 

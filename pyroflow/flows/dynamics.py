@@ -1,76 +1,84 @@
-"""What a field does to standardised rows: transport, exact density and the matching bound.
+"""The ODE that a network defines, on flat, standardised rows."""
 
-Solves run in y = x / s(t), which equals x at both ends. That integrates the standard Normal's part
-of the velocity exactly, and leaves dy/dt = (1 - t) g / s.
-"""
-
-import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pyroflow.flows import paths
+from pyroflow.flows import bound
 from pyroflow.flows.solver import Solver
+from pyroflow.geometry.manifold import Euclidean, Manifold
 from pyroflow.nn.fields import Field
 
-MIN_TIMES = 64
 
+@dataclass(frozen=True)
+class Dynamics:
+    """A field on a space, and how to integrate it.
 
-def transport(field: Field, solver: Solver, noise: Tensor, context: Tensor | None) -> Tensor:
-    """Carry ``noise`` ``(n, D)`` along :math:`dx/dt = v` from t = 0 to 1."""
-    embedding = field.embed(context)
-
-    def derivative(t: Tensor, y: Tensor) -> Tensor:
-        s = paths.spread(t)
-        return (1 - t) / s * field(s * y, t.reshape(1, 1), embedding)
-
-    return solver.integrate(derivative, noise, 0.0, 1.0)
-
-
-def exact_log_prob(field: Field, solver: Solver, data: Tensor, context: Tensor | None) -> Tensor:
-    r""":math:`\log p_1(x_1) = \log p_0(x_0) - \int_0^1 \operatorname{div} v \, dt`: ``(n,)``."""
-    embedding = field.embed(context)
-
-    def derivative(t: Tensor, state: Tensor) -> Tensor:
-        s = paths.spread(t)
-        g, trace = field.with_trace(s * state[:, :-1], t.reshape(1, 1), embedding)
-        return (1 - t) * torch.cat([g / s, trace[:, None]], 1)
-
-    state = solver.integrate(derivative, torch.nn.functional.pad(data, (0, 1)), 1.0, 0.0)
-    return paths.standard_log_prob(state[:, :-1]) + state[:, -1]
-
-
-def matching_bound(field: Field, data: Tensor, context: Tensor | None) -> Tensor:
-    """An unbiased estimate of a lower bound on the log density, with no solve: ``(n,)``.
-
-    The value, and the gradients to ``data`` and ``context``, are the bound's. The field's weights
-    get the gradient of the plain CFM loss, which has the same optimum and learns faster.
+    Where the bound holds, the field only corrects the standard Normal's velocity, and the state
+    is y = x / s(t), in which that velocity is zero: the solver is left with the correction alone.
     """
-    rows, dimension = data.shape
-    times = math.ceil(MIN_TIMES / max(rows, 1))
-    target = data.repeat(times, 1)
-    t = paths.stratified_times(len(target), data)
-    noise = torch.randn_like(target)
-    noise = torch.stack([noise, -noise])  # the pair cancels most of the estimate's variance
 
-    # Gradients turn from the bound's weighting to CFM's at the field's output, and back at its
-    # inputs, so one pass serves both.
-    odds = t / (1 - t)
-    x = _scale_gradient(paths.interpolate(noise, target, t), odds)
-    embedding = field.embed(
-        None if context is None else _scale_gradient(context.repeat(times, 1), odds)
-    )
-    g = field(
-        x.reshape(-1, dimension),
-        t.repeat(2, 1),
-        None if embedding is None else torch.cat([embedding, embedding]),
-    )
-    excess = paths.bound_excess(_scale_gradient(g.view_as(x), 1 / odds), noise, target, t)
-    return paths.standard_log_prob(data) - excess.reshape(2 * times, rows).mean(0)
+    field: Field
+    space: Manifold
+    solver: Solver
+    has_bound: bool
+    stochastic_trace: bool
 
+    def output(self, x: Tensor, t: Tensor, embedding: Tensor | None) -> Tensor:
+        """The network at ``x`` ``(n, size)``, and at one time or one per row."""
+        return self._flat(self.field(*self._arguments(x, t), embedding))
 
-def _scale_gradient(value: Tensor, factor: Tensor) -> Tensor:
-    if not value.requires_grad:
-        return value
-    constant = value.detach()
-    return torch.addcmul(constant, value - constant, factor)
+    def transport(self, y: Tensor, embedding: Tensor | None, start: float, end: float) -> Tensor:
+        """Carry the state from one time to another."""
+
+        def derivative(t: Tensor, y: Tensor) -> Tensor:
+            spread, weight = self._form(t)
+            output = self.output(spread * y, t, embedding)
+            return self.space.velocity(y, output) * (weight / spread)
+
+        return self.space.project(self.solver.integrate(derivative, y, start, end))
+
+    def transport_density(
+        self, y: Tensor, embedding: Tensor | None, start: float, end: float
+    ) -> tuple[Tensor, Tensor]:
+        r"""The same, with :math:`\int \operatorname{div} v \, dt`: the log density that is lost."""
+        probe = None
+        if self.stochastic_trace:  # one for the whole solve, or the ODE would not be smooth
+            probe = y.new_empty(len(y), self.space.num_fields).bernoulli_() * 2 - 1
+        flat = isinstance(self.space, Euclidean)
+
+        def derivative(t: Tensor, state: Tensor) -> Tensor:
+            spread, weight = self._form(t)
+            y = state[:, :-1]
+            x, t = self._arguments(spread * y, t)
+            directions = None if flat else self.space.directions(y)
+            if probe is None:
+                output, trace = self.field.with_trace(x, t, embedding, directions)
+            else:
+                output, trace = self.field.with_probe(x, t, embedding, directions, probe)
+            output = self._flat(output)
+            divergence = trace if flat else trace + self.space.spreading(y, output)
+            return weight * torch.cat(
+                [self.space.velocity(y, output) / spread, divergence[:, None]], 1
+            )
+
+        state = self.solver.integrate(derivative, torch.nn.functional.pad(y, (0, 1)), start, end)
+        return self.space.project(state[:, :-1]), state[:, -1]
+
+    def _form(self, t: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """The ratio of x to the state, and of the velocity to the network's output."""
+        return (bound.spread(t), (1 - t) * bound.gain(t)) if self.has_bound else (1.0, 1.0)
+
+    def _arguments(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(self.space, Euclidean):
+            return x.reshape(len(x), *self.space.shape), t.expand(len(x), 1)
+        return self.space.inputs(x), t.expand(len(x), 1)
+
+    def _flat(self, output: Tensor) -> Tensor:
+        shape = self.space.shape if isinstance(self.space, Euclidean) else (self.space.num_fields,)
+        if output.shape[1:] != shape:
+            raise ValueError(
+                f"field returned shape {tuple(output.shape)}. It must return (rows, *{shape})."
+            )
+        return output.reshape(len(output), self.space.num_fields)

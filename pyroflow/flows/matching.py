@@ -1,39 +1,27 @@
 """The effect handler that trains a model's flows without solving their ODEs."""
 
 import copy
-import inspect
-import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Independent, TransformedDistribution
 
-from pyroflow.flows import dynamics
-from pyroflow.flows.flow import FlowDistribution
+from pyroflow.flows.distribution import FlowDistribution
+from pyroflow.flows.flow import Flow
+from pyroflow.flows.guards import is_scoring_guide, refuse_importance_weighting
+from pyroflow.flows.objectives import matching_bound, negative_cfm_loss
+from pyroflow.modes import is_predicting
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # These are linear in their base's log density, so an unbiased bound on it stays one.
 _WRAPPERS = (Independent, MaskedDistribution, ExpandedDistribution, TransformedDistribution)
-
-# These exponentiate log densities, which turns the estimate's noise into a reward.
-_NEED_EXACT_DENSITIES = (
-    "pyro.infer.importance",
-    "pyro.infer.mcmc",
-    "pyro.infer.predictive",
-    "pyro.infer.renyi_elbo",
-    "pyro.infer.resampler",
-    "pyro.infer.rws",
-    "pyro.infer.smcfilter",
-    "pyro.infer.trace_tail_adaptive_elbo",
-    "pyro.infer.tracetmc_elbo",
-)
 
 
 def matching(model: Callable[P, T]) -> Callable[P, T]:
@@ -43,6 +31,9 @@ def matching(model: Callable[P, T]) -> Callable[P, T]:
     ELBO stays a bound. The site may be observed or latent, and so may its context. The estimate
     is noisy, and raises under importance weighting, enumeration and MCMC: give those the model
     itself.
+
+    A flow with another path, coupling, source or space has no such bound. Its site is scored by
+    the plain CFM loss, so the loss is no ELBO, and the site must be observed with data as context.
 
     >>> flow = pf.Flow(features=2)
     >>> def model(x):
@@ -56,19 +47,36 @@ def matching(model: Callable[P, T]) -> Callable[P, T]:
 
 
 class MatchedFlow(FlowDistribution):
-    """A flow's distribution, with the matching bound in the place of its log density."""
+    """A flow's distribution, with its training objective in the place of its log density."""
 
     def log_prob(self, value: Tensor) -> Tensor:
-        _check_caller()
-        bound = partial(dynamics.matching_bound, self.flow.field)
-        return self._in_data_units(bound, value, sys.maxsize)
+        refuse_importance_weighting("pf.matching", "Pass the model without pf.matching.")
+        if is_scoring_guide():
+            raise RuntimeError(
+                "pf.matching cannot score a guide, which needs its exact density. Wrap the model "
+                "only."
+            )
+        flow, y = self.flow, self._to_state("value", value, 1.0)
+        batch_shape, rows = y.shape[:-1], y.reshape(-1, y.shape[-1])
+        if not len(rows):
+            return y.new_zeros(batch_shape)
+        contexts, index = self._contexts(batch_shape)
+        context = None if contexts is None else contexts[index]
+        if flow.has_bound:
+            return matching_bound(flow, rows, context).view(batch_shape) - self._log_scale(1.0)
+        return negative_cfm_loss(flow, rows, context).view(batch_shape)
 
 
 class ExactDensities(Messenger):
-    """Undo :func:`matching` in the program that runs inside."""
+    """Undo :func:`matching` in the program that runs inside, for the flows that ``which`` picks."""
+
+    def __init__(self, which: Callable[[Flow], bool] = lambda flow: True) -> None:
+        super().__init__()
+        self.which = which
 
     def _pyro_sample(self, msg: Any) -> None:
-        msg["fn"] = _with_flow_as(FlowDistribution, msg["fn"])
+        if isinstance(inner := innermost(msg["fn"]), MatchedFlow) and self.which(inner.flow):
+            msg["fn"] = with_flow_as(FlowDistribution, msg["fn"])
 
 
 def innermost(distribution: Any) -> Any:
@@ -81,18 +89,52 @@ def innermost(distribution: Any) -> Any:
 class _Matching(Messenger):
     def __enter__(self) -> Any:
         self.summed_out: dict[int, str] = {}
+        self.latents: dict[str, bool] = {}  # whether what depends on each one carries a gradient
         return super().__enter__()
 
     def _pyro_sample(self, msg: Any) -> None:
         self.model_infer = msg["infer"]  # replay replaces it at a site that the guide has
-        msg["fn"] = _with_flow_as(MatchedFlow, msg["fn"])
+        inner = innermost(msg["fn"])
+        if (
+            isinstance(inner, FlowDistribution)
+            and inner.time == 1
+            and not inner.flow.distilled_steps
+        ):
+            msg["fn"] = with_flow_as(MatchedFlow, msg["fn"])
 
     def _pyro_post_sample(self, msg: Any) -> None:
         # Only now have the outer handlers set the site's value and mask.
         if "_enumerate_dim" in msg["infer"] and msg["infer"] is self.model_infer:
             self.summed_out[msg["infer"]["_enumerate_dim"]] = msg["name"]
-        if not isinstance(innermost(msg["fn"]), MatchedFlow):
-            return
+        if isinstance(matched := innermost(msg["fn"]), MatchedFlow):
+            self._check_not_summed_out(msg)
+            if not matched.flow.has_bound:
+                self._check_fits_data(msg, matched.context)
+            if torch.is_grad_enabled():
+                _learn_units(msg)
+        if not (msg["is_observed"] or site_is_subsample(msg)):
+            self.latents[msg["name"]] = getattr(msg["value"], "requires_grad", False)
+
+    def _check_fits_data(self, msg: Any, context: Tensor | None) -> None:
+        if msg["is_observed"]:
+            inputs = msg["value"], context
+            learned = any(part is not None and part.requires_grad for part in inputs)
+            suspects = [
+                name
+                for name, has_gradient in self.latents.items()
+                if (learned if has_gradient else context is not None)
+            ]
+            fault = f"may depend on the latents {suspects}" if suspects else None
+        else:
+            fault = "is latent"
+        if fault and torch.is_grad_enabled() and not is_predicting():
+            raise RuntimeError(
+                f"The flow at {msg['name']!r} {fault}, but with its path, coupling, source or "
+                "space the matching loss is no bound, and would give a wrong posterior. Use the "
+                "defaults of these, or leave out pf.matching to train through the solver."
+            )
+
+    def _check_not_summed_out(self, msg: Any) -> None:
         for dim, name in self.summed_out.items():
             if len(shape := msg["fn"].batch_shape) >= -dim and shape[dim] > 1:
                 raise RuntimeError(
@@ -100,17 +142,14 @@ class _Matching(Messenger):
                     "sum of noisy estimates is no bound. Enumerate it in the guide, or leave out "
                     "pf.matching."
                 )
-        if torch.is_grad_enabled():
-            _learn_units(msg)
 
 
-def _with_flow_as(kind: type[FlowDistribution], distribution: Any) -> Any:
-    if not isinstance(innermost(distribution), FlowDistribution):
-        return distribution
+def with_flow_as(kind: type[FlowDistribution], distribution: Any) -> Any:
+    """A copy of ``distribution`` whose innermost one, a flow's, is of another class."""
     if isinstance(distribution, FlowDistribution):
         return kind(distribution.flow, distribution.context).expand(distribution.batch_shape)
     wrapper = copy.copy(distribution)
-    wrapper.base_dist = _with_flow_as(kind, distribution.base_dist)
+    wrapper.base_dist = with_flow_as(kind, distribution.base_dist)
     return wrapper
 
 
@@ -118,13 +157,13 @@ def _learn_units(site: Any) -> None:
     """Show the flow's standardizers what is data at this site: unmasked, and with no gradient."""
     distribution, value = site["fn"], site["value"]
     matched = innermost(distribution)
-    flow, context = matched.flow, matched.context
+    flow, context, context_units = matched.flow, matched.context, matched.flow.context_units
     # A latent moves as it trains, so its first values say nothing of its scale.
     if not site["is_observed"] or value.requires_grad:
         flow.units.settle()
-    if context is not None and context.requires_grad:
-        flow.context_units.settle()
-    settled = flow.units.settled and (context is None or flow.context_units.settled)
+    if context_units is not None and context.requires_grad:
+        context_units.settle()
+    settled = all(units.settled for units in (flow.units, context_units) if units is not None)
     if settled or not any(weight.requires_grad for weight in flow.parameters()):
         return
     mask = torch.as_tensor(True if site["mask"] is None else site["mask"], device=value.device)
@@ -136,25 +175,8 @@ def _learn_units(site: Any) -> None:
         inner = distribution.base_dist
         mask = mask[(..., *[None] * (len(distribution.event_shape) - len(inner.event_shape)))]
         distribution = inner
-    value = matched._broadcast(value)
-    mask = mask.expand(value.shape[:-1])
+    value = matched._broadcast("value", value)
+    mask = mask.expand(value.shape[: value.dim() - matched.event_dim])
     flow.units.observe(value[mask])
-    if context is not None:
-        flow.context_units.observe(context.expand(*mask.shape, -1)[mask])
-
-
-def _check_caller() -> None:
-    # Pyro's objectives all trace a model in the same way; only the call stack tells them apart.
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (caller := frame.f_globals.get("__name__", "")).startswith(_NEED_EXACT_DENSITIES):
-            raise RuntimeError(
-                f"pf.matching gives a noisy bound, which is sound in an ELBO but not in {caller}. "
-                "Pass the model without pf.matching to use the flow's exact density."
-            )
-        if frame.f_code.co_name == "compute_score_parts":
-            raise RuntimeError(
-                "pf.matching cannot score a guide, which needs its exact density. Wrap the model "
-                "only."
-            )
-        frame = frame.f_back
+    if context_units is not None:
+        context_units.observe(context.expand(mask.shape + flow.context_shape)[mask])

@@ -1,6 +1,7 @@
 """The log density of held-out rows."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,8 @@ from pyroflow.flows.matching import ExactDensities
 from pyroflow.rows import Rows
 from pyroflow.training.heldout import HeldOut
 from pyroflow.training.programs import Batches, Program
+
+MAX_RISE = 1.0
 
 
 def log_likelihood(
@@ -22,11 +25,12 @@ def log_likelihood(
     Global sites :math:`\theta` are drawn from the guide. A row's own latents :math:`z_i` come from
     an amortised guide if it has them, and otherwise from the prior. Flows use their exact density,
     and plate scales and annealing are ignored. With latents, the estimate is too low on average,
-    and rises toward the truth with ``num_samples``.
+    and rises toward the truth with ``num_samples``; it warns while that rise is steep.
 
     Args:
         program: An object with ``model`` and ``guide``, or a pair of functions.
         data: Rows that it was not trained on, in any form that :func:`~pyroflow.fit` takes.
+            The scores of a DataLoader are in the order in which it gives its rows.
         num_samples: The number of draws S.
         parallel: Draw many at once, in a batch dimension on the left. The default does so for
             pyroflow's programs; say ``True`` if yours broadcasts.
@@ -35,7 +39,16 @@ def log_likelihood(
     tensor([-0.9190, -0.9190])
     """
     check_count("num_samples", num_samples)
-    return predictor(program, data, parallel).log_likelihood(num_samples)
+    scores, rise = predictor(program, data, parallel).log_likelihood(num_samples)
+    if rise > MAX_RISE:
+        warnings.warn(
+            f"The scores are far too low: doubling the draws to num_samples={num_samples} raised "
+            f"them by {rise:.3g} nats a row. Raise it, or use a guide that proposes each row's "
+            "latents from that row.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return scores
 
 
 def predictor(program: Any, data: Rows, parallel: bool | None) -> HeldOut:

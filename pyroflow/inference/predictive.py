@@ -52,8 +52,11 @@ def replicate(
         example = layout.sites[site["name"]]["fn"]
         shape = site["fn"].shape()[-len(example.shape()) :]
         rows_at = layout.row_dim(site) - example.event_dim
+        observed = site["infer"]["obs"].expand(shape)
+        if isinstance(mask := site["mask"], Tensor):  # a masked entry is only a placeholder
+            observed = observed.where(mask[(..., *[None] * example.event_dim)], torch.nan)
         return Replicates(
-            site["infer"]["obs"].expand(shape).movedim(rows_at, 0),
+            observed.movedim(rows_at, 0),
             site["value"].reshape(draws, *shape).movedim(rows_at, 1),
         )
 

@@ -1,6 +1,8 @@
 """Networks, and conditionals with a closed form."""
 
-from pyroflow.nn.fields import DenseField, Field
+from pyroflow.nn.conv_field import ConvField
+from pyroflow.nn.dense_field import DenseField
+from pyroflow.nn.fields import Field
 from pyroflow.nn.heads import BernoulliHead, CategoricalHead, NormalHead
 from pyroflow.nn.networks import MLP
 from pyroflow.nn.standardizer import Standardizer
@@ -9,6 +11,7 @@ __all__ = [
     "MLP",
     "BernoulliHead",
     "CategoricalHead",
+    "ConvField",
     "DenseField",
     "Field",
     "NormalHead",

@@ -1,18 +1,20 @@
 """Per-column units, so that networks see values near 0 and 1 whatever the data's scale."""
 
 import torch
-from torch import Tensor
-
-from pyroflow.module import Statistics
+from torch import Tensor, nn
 
 SETTLED_ROWS = 10_000
 
 
-class Standardizer(Statistics):
+class Standardizer(nn.Module):
     """Subtract each column's mean and divide by its standard deviation.
 
     It is the identity until it has observed rows, and stops changing after 10,000 of them.
     A constant column is only shifted.
+
+    Args:
+        *shape: The shape of one row. Along a size of 1, all entries share their units.
+        only: Which entries to standardise; all by default.
 
     >>> units = Standardizer(2).observe(torch.tensor([[0.0, 5.0], [200.0, 5.0]]))
     >>> units(torch.tensor([300.0, 5.0]))
@@ -22,12 +24,14 @@ class Standardizer(Statistics):
     loc: Tensor
     spread: Tensor
     count: Tensor
+    only: Tensor | None
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, only: Tensor | None = None) -> None:
         super().__init__()
         self.register_buffer("loc", torch.zeros(shape))
         self.register_buffer("spread", torch.zeros(shape))
         self.register_buffer("count", torch.zeros(()))
+        self.register_buffer("only", only, persistent=False)
 
     @property
     def scale(self) -> Tensor:
@@ -46,8 +50,11 @@ class Standardizer(Statistics):
         """Pool the moments of ``values``, of shape ``(..., *shape)``, with those seen so far."""
         if self.settled or not values.numel():
             return self
-        rows = values.to(self.loc).reshape(-1, *self.loc.shape)
-        spread, loc = torch.std_mean(rows, dim=0, correction=0)
+        rows = values.to(self.loc).reshape(-1, *values.shape[values.dim() - self.loc.dim() :])
+        shared = [0] + [axis + 1 for axis, size in enumerate(self.loc.shape) if size == 1]
+        spread, loc = (part[0] for part in torch.std_mean(rows, shared, correction=0, keepdim=True))
+        if self.only is not None:
+            spread, loc = spread * self.only, loc * self.only
         self.count += len(rows)
         new = len(rows) / self.count
         within = torch.hypot((1 - new).sqrt() * self.spread, new.sqrt() * spread)

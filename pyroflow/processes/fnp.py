@@ -61,7 +61,7 @@ class FNP(Module):
         **options: Any,
     ) -> None:
         super().__init__(name)
-        self.plus = plus
+        self.plus, self.likelihood = plus, likelihood
         parts = f"z_features={z_features}" + (f" and u_features={u_features}" if plus else "")
         example = try_out("likelihood", likelihood, z_features + plus * u_features, parts)
         self.target_shape = example.event_shape
@@ -75,7 +75,6 @@ class FNP(Module):
             z_features=z_features,
             **options,
         )
-        self.likelihood = likelihood
         if (labels := self.process.reference_y) is not None:
             check_event_shape("reference_y", labels, "likelihood", self.target_shape)
             learn_units(likelihood, labels)
@@ -109,8 +108,8 @@ class FNP(Module):
     ) -> dist.TorchDistribution:
         """Each row's predictive distribution: an equal mixture over draws of u, A and z.
 
-        It is a ``Categorical`` for classes, and otherwise a ``MixtureSameFamily``. It agrees with
-        ``Predictive`` and is much faster. Memory is in proportion to rows times ``num_samples``.
+        It is a ``Categorical`` or ``Bernoulli`` for classes, and otherwise a ``MixtureSameFamily``.
+        It agrees with ``Predictive`` and is faster. Memory grows as rows times ``num_samples``.
         """
         self.register()
         with predicting():
@@ -118,6 +117,8 @@ class FNP(Module):
         if isinstance(components, dist.Categorical):
             checked = None if components.batch_shape.numel() else False
             return dist.Categorical(logits=components.logits.logsumexp(-2), validate_args=checked)
+        if isinstance(components, dist.Bernoulli):
+            return dist.Bernoulli(components.probs.mean(-1))
         equal = self.process.log_bandwidth.new_zeros(num_samples)
         weights = dist.Categorical(logits=equal).expand(components.batch_shape[:-1])
         return dist.MixtureSameFamily(weights, components)

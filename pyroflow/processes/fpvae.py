@@ -78,6 +78,7 @@ class FPVAE(ReferenceProcess):
         if not isinstance(self.reference_x, Tensor):
             kind = type(reference_x).__name__
             raise TypeError(f"reference_x is a {kind}, but a decoder gives one tensor. Pass one.")
+        self.decoder, self.prior = decoder, prior
         parts = f"z_features={z_features} and u_features={u_features}"
         example = try_out("decoder", decoder, z_features + u_features, parts)
         check_event_shape("reference_x", self.reference_x, "decoder", example.event_shape)
@@ -88,7 +89,6 @@ class FPVAE(ReferenceProcess):
                     f"prior gives values of shape {shape}, but u_features is {u_features}. "
                     "Make the two agree."
                 )
-        self.decoder, self.prior = decoder, prior
         self.message = nn.Linear(2 * z_features, 2 * z_features).to(self.log_bandwidth)
         for tensor in self.message.parameters():
             nn.init.zeros_(tensor)

@@ -1,15 +1,14 @@
 """The multiplier on the KL terms of the ELBO."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyroflow.checks import check_positive
-from pyroflow.module import Statistics
 
 _SMALLEST = 1e-8  # poutine.scale refuses 0
 
 
-class KLWeight(Statistics):
+class KLWeight(nn.Module):
     """A weight that rises 10% a step while the KL is over ``free_bits``, and falls while under.
 
     It stays between 1e-8, where it starts, and 1. With ``free_bits=0`` it starts at 1 and

@@ -80,7 +80,7 @@ class FunctionalProcess(ReferenceProcess):
         self.labels = self._store_labels(reference_y, self.reference.count)
         if self.labels is not None:
             like, y = self.log_bandwidth, self.labels.rows
-            self.label_units = Standardizer(y[0].numel()).to(like).observe(y)
+            self.label_units = Standardizer(y[0].numel()).to(like).observe(y.reshape(len(y), -1))
             self.label_message = nn.Linear(classes or y[0].numel(), 2 * z_features).to(like)
 
     @property

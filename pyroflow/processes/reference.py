@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from pyroflow.checks import check_count, check_finite
-from pyroflow.rows import Rows, as_tensors, count_rows, named_tensors, take_rows
+from pyroflow.module import HoldsData
+from pyroflow.rows import Rows, as_tensors, column_names, count_rows, named_tensors, take_rows
 
 MAX_REFERENCES = 30_000
 
@@ -30,7 +31,7 @@ def split_reference(
     return take_rows(data, order[:size]), take_rows(data, order[size:])
 
 
-class StoredRows(nn.Module):
+class StoredRows(HoldsData):
     """A copy of rows, held in buffers so that it moves and is saved with the weights."""
 
     def __init__(self, name: str, rows: Rows, dtype: torch.dtype) -> None:
@@ -49,6 +50,7 @@ class StoredRows(nn.Module):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} holds a {type(tensor).__name__}. Pass tensors or arrays.")
             self.register_buffer(f"part{number}", tensor.detach().clone())
+        self.columns = {path: column_names(part) for path, part in named_tensors("", rows)}
         self.outline = tree_unflatten(range(len(tensors)), structure)
 
     @property
@@ -71,6 +73,12 @@ class StoredRows(nn.Module):
                 raise ValueError(
                     f"{path} has shape {tuple(tensor.shape)}, but the references have "
                     f"{tuple(ours[path].shape)}. Reshape it so that only the rows differ in number."
+                )
+            known, given = self.columns[path.removeprefix(name)], column_names(tensor)
+            if known and given and known != given:
+                raise ValueError(
+                    f"{path} has columns {given}, but the references have {known}. "
+                    "Select those, in that order."
                 )
             check_finite(path, tensor)
         return rows

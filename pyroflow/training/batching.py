@@ -4,9 +4,10 @@ import math
 from operator import length_hint
 
 import torch
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
 
 from pyroflow.checks import check_count
+from pyroflow.rows import Rows
 from pyroflow.training.layout import Layout, few_row_traces, quietly, sample_sites
 from pyroflow.training.programs import Batches, Program, trace
 
@@ -25,45 +26,63 @@ def plan_epoch(program: Program, batches: Batches, batch_size: int | None) -> tu
     with torch.random.fork_rng():
         batch = next(batches.in_order(rows if steps == 1 and rows else 3))
     if steps == 1 and rows:
-        with quietly(program):
+        with quietly():
             sites = sample_sites(trace(program.model, batch)).values()
         for frame in (frame for site in sites for frame in site["cond_indep_stack"]):
             if frame.size == rows:
                 _check_size(frame.name, frame.full_size, rows)
         return 1, True
 
-    layout = Layout.of(program, batch)
+    layout = Layout.of(program.model, batch)
     for name, declared in layout.row_plates.items():
         _check_size(name, declared, rows)
-    if layout.row_plates and not layout.unplated and all(layout.row_plates.values()):
-        return steps, True
-    if (obstacle := _obstacle(program, layout)) is None:
-        if layout.has_latents:  # fails on a guide that has a parameter for each row
-            few_row_traces(program, program.guide, batch)
-        return steps, False
+    if (obstacle := _obstacle(program, layout, batch)) is None:
+        scaled = all(layout.row_plates.values())
+        if layout.has_latents and not scaled:  # fails on a guide with a parameter for each row
+            few_row_traces(program.guide, batch)
+        return steps, scaled
     if batch_size is None and loader is None:
         return 1, True
     raise ValueError(
-        f"Minibatches would give a wrong posterior: {obstacle}. Give the plate the size of the "
-        f'data, as in pyro.plate("data", {rows or "N"}, subsample=indices), or pass tensors and '
-        "leave out batch_size to train on all rows at once."
+        f"Minibatches would give a wrong posterior: {obstacle}. Or pass tensors and leave out "
+        "batch_size, to train on all rows at once."
     )
 
 
-def _obstacle(program: Program, layout: Layout) -> str | None:
-    """Why a plate that is only as large as its batch will not do; None if it will."""
+def _obstacle(program: Program, layout: Layout, batch: Rows) -> str | None:
+    """Why minibatches will not do, and the remedy; None if they will."""
     if not layout.row_plates or layout.unplated:
-        return "the model has no plate around all that it observes"
+        return "the model has no plate around all that it observes. Add one"
+    if names := _row_latents_of_autoguide(program.guide, layout, batch):
+        return (
+            f"the autoguide has parameters for each row at {names}, and cannot tell which rows a "
+            "batch holds. Pass the rows' indices as data, and give it create_plates"
+        )
     outside = [
         name
         for name, site in layout.sites.items()
         if layout.row_dim(site) is None and not site["infer"].get("_deterministic")
     ]
-    if outside or any(layout.row_plates.values()):
-        return f"the plate's size is the batch's, which underweights the data against {outside}"
-    if layout.has_latents and isinstance(program.guide, AutoGuide):
-        return "the autoguide has parameters for each row, and cannot tell which a batch holds"
+    sized = layout.row_plates.values()
+    if not all(sized) and (outside or any(sized)):
+        return (
+            f"the plate's size is the batch's, which underweights the data against {outside}. Give "
+            'it the size of the data, as in pyro.plate("data", N, subsample=torch.arange(len(x)))'
+        )
     return None
+
+
+def _row_latents_of_autoguide(guide: object, layout: Layout, batch: Rows) -> list[str]:
+    if not isinstance(guide, AutoGuide | AutoMessenger) or getattr(guide, "create_plates", None):
+        return []
+    parts = (part for part in guide.modules() if isinstance(part, AutoGuide | AutoMessenger))
+    return [
+        name
+        for part in parts
+        if not isinstance(part, AutoGuideList | AutoCallable)
+        for name, site in sample_sites(few_row_traces(part.model, batch)[0]).items()
+        if not site["is_observed"] and layout.row_dim(site)
+    ]
 
 
 def _check_size(plate: str, declared: int | None, rows: int | None) -> None:

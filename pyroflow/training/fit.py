@@ -12,11 +12,11 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyroflow.checks import check_count, check_positive
-from pyroflow.flows.matching import matching
+from pyroflow.flows.matching import ExactDensities, matching
+from pyroflow.modes import watching
 from pyroflow.rows import Rows, count_rows
 from pyroflow.training.batching import plan_epoch
 from pyroflow.training.heldout import HeldOut
@@ -35,9 +35,10 @@ class History:
     """What :func:`fit` saw. Epochs count from 1.
 
     Attributes:
-        loss: Each epoch's training loss per row, with any relaxation and annealing.
-        validation_loss: By epoch, the held-out negative log-likelihood per row; with a flow in
-            the model, an upper bound on it.
+        loss: Each epoch's training loss per row, with any relaxation and annealing. With a flow
+            that has no bound, it includes the CFM loss and is no ELBO.
+        validation_loss: By epoch, the held-out negative log-likelihood per row. A flow enters
+            by its bound; without one, by its exact density; without that, by the CFM loss.
         best_epoch: The epoch whose weights the program now has.
     """
 
@@ -54,6 +55,7 @@ def fit(
     epochs: int | None = None,
     batch_size: int | None = None,
     learning_rate: float = 3e-3,
+    validate_every: int | None = None,
     patience: int = 10,
     elbo: Any = None,
     progress: bool = True,
@@ -68,13 +70,14 @@ def fit(
         program: An object with ``model`` and ``guide``, or a pair of functions.
         data: Tensors, arrays or a DataLoader. A tuple is passed to the program as positional
             arguments and a dict as keywords; all that has rows is cut into batches.
-        validation: Held-out rows in the same form. They are scored every epoch, or every 50
-            steps if that is longer, on fixed draws.
+        validation: Held-out rows in the same form. They are scored on fixed draws.
         epochs: The most passes over the data. The default makes 3,000 steps, and 20 passes at
             least.
         batch_size: The most rows in a batch. The default is 128, or all rows for a model whose
             plate does not allow minibatches.
-        learning_rate: The starting rate of networks. Other parameters move ten times as fast.
+        learning_rate: The starting rate of networks. Other parameters, such as an autoguide's,
+            move ten times as fast, and at first in proportion to their size.
+        validate_every: Epochs between validations. The default is 1, or enough for 50 steps.
         patience: Stop after this many validations without a better one.
         elbo: A Pyro ELBO with ``differentiable_loss``, in place of ``Trace_ELBO()``.
         progress: Whether to show a progress bar.
@@ -97,10 +100,15 @@ def fit(
     check_count("epochs", epochs)
     held_out = None
     if validation is not None:
-        held_out = HeldOut(program, Batches("validation", validation, program))
-    check_every = math.ceil(STEPS_BETWEEN_CHECKS / steps) if steps else 1
+        # The CFM loss is no likelihood, so a flow without a bound is scored exactly if it can be.
+        exact = ExactDensities(lambda flow: not flow.has_bound and flow.why_no_density() is None)
+        scored = dataclasses.replace(program, model=exact(program.model))
+        held_out = HeldOut(scored, Batches("validation", validation, program))
+    if validate_every is None:
+        validate_every = math.ceil(STEPS_BETWEEN_CHECKS / steps) if steps else 1
+    check_count("validate_every", validate_every)
 
-    weights, history, checks_since_best = Weights(program), History(), 0
+    weights, history, checks_since_best = Weights(program, learning_rate), History(), 0
     bar = tqdm(total=epochs * steps or None, unit="step", disable=not progress)
     try:
         for epoch in range(1, epochs + 1):
@@ -109,14 +117,13 @@ def fit(
             with pyro.validation_enabled(epoch == 1 and pyro.infer.is_validation_enabled()):
                 for index, batch in enumerate(batches.epoch(steps)):
                     done = (epoch - 1 + (index / steps if steps else 0)) / epochs
-                    rate = learning_rate * 0.5 * (1 + math.cos(math.pi * done))
                     rows = count_rows("data", batch)
-                    loss = _step(program, batch, elbo, weights, rate)
+                    loss = _step(program, batch, elbo, weights, done)
                     total += loss * (rows / batches.rows if scaled and batches.rows else 1)
                     seen += rows
                     bar.update()
             history.loss.append(total / seen)
-            if epoch % check_every and epoch < epochs:
+            if epoch % validate_every and epoch < epochs:
                 continue
             with weights.averaged():
                 if held_out is None or _validate(held_out, history, epoch):
@@ -134,26 +141,30 @@ def fit(
     return history
 
 
-def _step(program: Program, batch: Rows, elbo: Any, weights: Weights, rate: float) -> float:
+def _step(program: Program, batch: Rows, elbo: Any, weights: Weights, done: float) -> float:
     args, kwargs = arguments(batch)
-    with poutine.trace(param_only=True) as params, nullcontext() if weights.steps else _strict():
+    with (
+        poutine.trace(param_only=True) as params,
+        nullcontext() if weights.steps else _first(weights),
+    ):
         loss = torch.as_tensor(
             elbo.differentiable_loss(program.model, program.guide, *args, **kwargs)
         )
     if not math.isfinite(value := loss.item()):
         raise FloatingPointError(
             f"The loss is {value} at step {weights.steps + 1}{_blame(program, batch)}. Check the "
-            "data for impossible or huge values, or lower learning_rate."
+            "data for impossible values, standardise the inputs, or lower learning_rate."
         )
-    weights.step(loss, params.trace, rate)
+    weights.step(loss, params.trace, done)
     return value
 
 
 @contextmanager
-def _strict() -> Iterator[None]:
-    """Pyro only warns of latent sites that the guide lacks, and then optimises something else."""
+def _first(weights: Weights) -> Iterator[None]:
+    """The first step finds the modules in use, and checks the guide."""
+    # Pyro only warns of latent sites that the guide lacks, and then optimises something else.
     warning = "Found vars in model but not guide: "
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), watching(weights.modules.add):
         warnings.filterwarnings("error", warning)
         try:
             yield
@@ -183,7 +194,7 @@ def _validate(held_out: HeldOut, history: History, epoch: int) -> bool:
     """Record this epoch's held-out loss, and say whether it is the best so far."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        scores: Tensor = held_out.log_likelihood(VALIDATION_SAMPLES)
+        scores = held_out.log_likelihood(VALIDATION_SAMPLES).scores
     if not math.isfinite(loss := -scores.mean().item()):
         raise FloatingPointError(
             f"The validation loss is {loss}, first at row {int((~scores.isfinite()).nonzero()[0])}."

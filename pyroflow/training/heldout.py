@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -12,8 +12,9 @@ from pyro.distributions.util import scale_and_mask
 from pyro.poutine import Trace
 from torch import Tensor
 
+from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import MatchedFlow, innermost
-from pyroflow.modes import evaluating, predicting
+from pyroflow.modes import evaluating_all, predicting
 from pyroflow.rows import Rows, blocks, count_rows
 from pyroflow.training.layout import Layout, sample_sites
 from pyroflow.training.programs import Batches, Program, trace
@@ -22,36 +23,49 @@ BLOCK_ROWS = 512
 BLOCK_ENTRIES = 2**21
 
 
+class Estimate(NamedTuple):
+    """Each row's score, and how much their mean rose between half of the draws and all."""
+
+    scores: Tensor
+    rise: float
+
+
 class HeldOut:
     """A program as a predictor of the rows in ``batches``."""
 
     def __init__(self, program: Program, batches: Batches) -> None:
         self.batches = batches
         with predicting(), torch.random.fork_rng():  # a shuffling loader draws from the generator
-            self.layout = Layout.of(program, next(batches.in_order(3)))
+            self.layout = Layout.of(program.model, next(batches.in_order(3)))
         self.layout.check_rows_are_plated()
         self.program = program
-        self.modules = program.modules_with(self.layout.param_names)
-        self.matched = any(
-            isinstance(innermost(site["fn"]), MatchedFlow) for site in self.layout.sites.values()
+        inner = [innermost(site["fn"]) for site in self.layout.sites.values()]
+        self.noisy = any(
+            isinstance(d, MatchedFlow) or d.flow.trace == "stochastic"
+            for d in inner
+            if isinstance(d, FlowDistribution)
         )
 
-    def log_likelihood(self, num_samples: int) -> Tensor:
-        """Each row's log mean weight; with matched flows, its mean log weight, which is a bound."""
-        if not (self.layout.has_latents or self.matched):
+    def log_likelihood(self, num_samples: int) -> Estimate:
+        """Each row's log mean weight; with noisy densities, its mean log weight: a bound."""
+        if not (self.layout.has_latents or self.noisy):
             num_samples = 1
-        scores = []
+        scores, rises = [], []
         for batch in self.batches.in_order(BLOCK_ROWS):
             weights = torch.cat(self.over_draws(self._log_weights, batch, num_samples))
-            pooled = weights.logsumexp(0) - math.log(num_samples)
-            scores.append(weights.mean(0) if self.matched else pooled)
-        return torch.cat(scores)
+            halves = weights[: (num_samples + 1) // 2], weights[num_samples // 2 :]
+            scores.append(self._pool(weights))
+            rises.append(scores[-1] - (self._pool(halves[0]) + self._pool(halves[1])) / 2)
+        return Estimate(torch.cat(scores), torch.cat(rises).nanmean().item())
+
+    def _pool(self, weights: Tensor) -> Tensor:
+        return weights.mean(0) if self.noisy else weights.logsumexp(0) - math.log(len(weights))
 
     def over_draws(self, work: Callable[[Rows, int], Any], batch: Rows, total: int) -> list[Any]:
         """``work(batch, draws)`` in prediction mode, for as many draws at once as memory allows."""
         entries = self.layout.entries(count_rows("data", batch))
         size = max(1, BLOCK_ENTRIES // entries) if self.program.parallel else 1
-        with torch.no_grad(), poutine.block(), predicting(), evaluating(*self.modules):
+        with torch.no_grad(), poutine.block(), predicting(), evaluating_all():
             return [work(batch, len(range(total)[part])) for part in blocks(total, size)]
 
     def trace(self, function: Callable[..., Any], batch: Rows, draws: int) -> Trace:
@@ -74,7 +88,14 @@ class HeldOut:
         self.forget_rows(guide, sites=any(isinstance(site["fn"], Delta) for site in local))
         model = self.trace(poutine.replay(self.program.model, guide), batch, draws)
         joint = [s for n, s in sample_sites(model).items() if s["is_observed"] or n in guide]
-        return self._by_row(joint, draws) - self._by_row(list(sample_sites(guide).values()), draws)
+        proposal = [site for site in sample_sites(guide).values() if not _is_models(site, model)]
+        weights = self._by_row(joint, draws) - self._by_row(proposal, draws)
+        if weights.shape[1] != (rows := count_rows("data", batch)):
+            raise ValueError(
+                f"The model scored {weights.shape[1]} of the {rows} rows that it was given. "
+                "Take subsample_size out of its plate."
+            )
+        return weights
 
     def _by_row(self, sites: list[Any], draws: int) -> Any:
         total: Any = 0.0
@@ -91,3 +112,8 @@ class HeldOut:
             log_prob = log_prob.expand(shape).movedim(dim, -1)
             total = total + log_prob.reshape(draws, -1, shape[dim]).sum(1)
         return total
+
+
+def _is_models(site: Any, model: Trace) -> bool:
+    """A messenger guide's trace holds the model's observations too."""
+    return site["is_observed"] and site["name"] in model

@@ -11,14 +11,13 @@ from pyro import poutine
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
-from torch.distributions import biject_to
 
-from pyroflow.flows.flow import FlowDistribution
-from pyroflow.flows.matching import innermost
-from pyroflow.modes import evaluating
+from pyroflow.flows.distribution import FlowDistribution
+from pyroflow.flows.matching import innermost, with_flow_as
+from pyroflow.modes import evaluating_all
 from pyroflow.rows import Rows, count_rows, take_rows
 from pyroflow.store import forget
-from pyroflow.training.programs import Program, trace
+from pyroflow.training.programs import trace
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,10 @@ class Layout:
     row_plates: dict[str, int | None]  # each one's declared size; None if that follows the batch
     sites: dict[str, Any]  # on two rows
     unplated: list[str]  # observed sites that grow with the rows, outside any plate over them
-    param_names: list[str]
 
     @classmethod
-    def of(cls, program: Program, batch: Rows) -> "Layout":
-        two, three = few_row_traces(program, program.model, batch)
+    def of(cls, model: Callable[..., Any], batch: Rows) -> "Layout":
+        two, three = few_row_traces(model, batch)
         frames, others = (_frames(sample_sites(found)) for found in (two, three))
         row_plates = {
             name: frame.full_size if frame.full_size == others[name].full_size else None
@@ -50,7 +48,7 @@ class Layout:
             and not any(frame.name in row_plates for frame in site["cond_indep_stack"])
             and (name not in sites or site["value"].shape != sites[name]["value"].shape)
         ]
-        return cls(row_plates, sites, unplated, two.param_nodes)
+        return cls(row_plates, sites, unplated)
 
     def row_dim(self, site: Any) -> int | None:
         """The batch dimension of ``site`` that runs over the rows, if it has one."""
@@ -83,27 +81,29 @@ class Layout:
             )
 
 
-def few_row_traces(program: Program, function: Callable[..., Any], batch: Rows) -> list[Trace]:
+def few_row_traces(function: Callable[..., Any], batch: Rows) -> list[Trace]:
     """Traces on two rows and on three, which leave no mark on weights, store or generators."""
-    rows = count_rows("data", batch)
-    with quietly(program), _FlowsUnsolved():
+    # The third row repeats the first, so that a plate over the groups seen does not grow too.
+    rows = min(2, count_rows("data", batch))
+    with quietly(), _FlowsUnsolved():
         try:
             return [trace(function, take_rows(batch, torch.arange(n) % rows)) for n in (2, 3)]
         except Exception as error:
             error.add_note(
                 "This came from running the program on a few rows, to find its plate over them. "
-                "Pass all that has rows as data. A program that only runs on the whole data set "
-                "can be fitted with batch_size set to the number of rows, and no validation."
+                "Pass all that has rows as data, and leave subsampling to the caller: no "
+                "subsample_size. A program that only runs on the whole data set can be fitted "
+                "with batch_size set to the number of rows, and no validation."
             )
             raise
 
 
 @contextmanager
-def quietly(program: Program) -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Run a program only to look at it."""
     store = pyro.get_param_store()
     before = set(store)
-    with torch.random.fork_rng(), torch.no_grad(), poutine.block(), evaluating(*program.modules):
+    with torch.random.fork_rng(), torch.no_grad(), poutine.block(), evaluating_all():
         try:
             yield
         finally:
@@ -129,11 +129,14 @@ def _frames(sites: dict[str, Any]) -> dict[str, Any]:
     return {frame.name: frame for stack in stacks for frame in stack if frame.vectorized}
 
 
+class _Unsolved(FlowDistribution):
+    def rsample(self, sample_shape: Any = ()) -> torch.Tensor:
+        return self._to_points(self._noise(sample_shape), 1.0)
+
+
 class _FlowsUnsolved(Messenger):
-    """Only shapes matter here, so a latent flow takes any point of its support."""
+    """Only shapes matter here, so a latent flow takes a draw of its source."""
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and isinstance(inner := innermost(msg["fn"]), FlowDistribution):
-            to_support = biject_to(msg["fn"].support)
-            zeros = inner.flow.units.loc.new_zeros(to_support.inverse_shape(msg["fn"].shape()))
-            msg["value"] = to_support(zeros)
+        if msg["value"] is None and isinstance(innermost(msg["fn"]), FlowDistribution):
+            msg["value"] = with_flow_as(_Unsolved, msg["fn"]).sample()

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from pyro import poutine
 from pyro.poutine import Trace
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
-from pyroflow.module import owners
 from pyroflow.rows import Rows, as_tensors, blocks, count_rows, map_rows, take_rows
 
 
@@ -41,10 +42,6 @@ class Program:
         holders = [getattr(function, "__self__", function) for function in (model, guide)]
         modules = tuple(part for part in (program, *holders) if isinstance(part, nn.Module))
         return cls(model, guide, modules, getattr(program, "parallel", False) is True)
-
-    def modules_with(self, param_names: Any) -> list[nn.Module]:
-        """The known modules, and ours that a plain function turned out to use."""
-        return [*self.modules, *owners(param_names)]
 
     def convert(self, name: str, data: Rows) -> Rows:
         """``data`` as tensors; arrays take the dtype of the program's weights."""
@@ -82,11 +79,12 @@ class Batches:
         if self.loader is None:
             self.data = program.convert(name, data)
             self.rows = count_rows(name, self.data)
+            _check_precision(name, data, self.data)
         else:
             streamed = isinstance(data.dataset, IterableDataset)
-            source = data.dataset if streamed else data.sampler
-            counts_rows = data.batch_sampler is not None and isinstance(source, Sized)
-            self.rows = len(source) if counts_rows else None
+            source = data.dataset if streamed else getattr(data.batch_sampler, "sampler", None)
+            counts_rows = data.batch_sampler is not None
+            self.rows = len(source) if counts_rows and isinstance(source, Sized) else None
         if self.rows == 0:
             raise ValueError(f"{name} has no rows. Pass at least one.")
 
@@ -109,6 +107,22 @@ class Batches:
         return (
             self.program.convert(self.name, batch) for batch in cast(DataLoader[Any], self.loader)
         )
+
+
+def _check_precision(name: str, given: Rows, converted: Rows) -> None:
+    """Refuse float64 columns, such as timestamps, whose differences float32 would round away."""
+    pairs = zip(tree_leaves(given), tree_leaves(converted), strict=True)
+    for before, after in pairs:
+        if before is after or after.dtype != torch.float32 or not after.dim() or len(after) < 10:
+            continue
+        sample = np.asarray(before[:1000], dtype=np.float64)
+        error = np.abs(after[:1000].numpy(force=True) - sample).max(0)
+        if ((error > 0.01 * (spread := sample.std(0))) & (np.ptp(sample, axis=0) > 0)).any():
+            raise ValueError(
+                f"{name} has values near {np.abs(sample).max():.3g} that vary by as little as "
+                f"{np.min(spread):.3g}, which float32 cannot hold. Subtract their mean, or pass "
+                "float64 tensors to a float64 program."
+            )
 
 
 def _no_guide(*args: Any, **kwargs: Any) -> None:

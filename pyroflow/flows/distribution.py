@@ -1,0 +1,235 @@
+"""The distribution that a flow returns."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions.util import broadcast_shape
+from torch import Tensor
+
+from pyroflow.checks import check_trailing
+from pyroflow.flows import bound
+from pyroflow.flows.guards import refuse_importance_weighting
+from pyroflow.flows.sources import check_points
+from pyroflow.geometry.manifold import Euclidean, Manifold
+from pyroflow.modes import evaluating, is_predicting
+from pyroflow.rows import blocks
+
+if TYPE_CHECKING:
+    from pyroflow.flows.flow import Flow
+
+BLOCK_ROWS = 2048
+
+
+class FlowDistribution(TorchDistribution):
+    """A flow given its context. ``log_prob`` is the density of the ODE that ``sample`` solves.
+
+    Points are in the source's units at t = 0 and in the data's at t = 1.
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    has_rsample = True
+
+    def __init__(self, flow: "Flow", context: Tensor | None, time: float = 1.0) -> None:
+        self.flow, self.context, self.time = flow, context, time
+        self._drawn: tuple[Tensor, Tensor] | None = None
+        self._context_batch = torch.Size()
+        if context is not None:
+            self._context_batch = context.shape[: context.dim() - len(flow.context_shape or ())]
+        super().__init__(self._context_batch, torch.Size(flow.space.shape), validate_args=False)
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        if isinstance(self.flow.space, Euclidean):
+            return constraints.independent(constraints.real, self.event_dim)
+        return _OnManifold(self.flow.space)
+
+    def expand(self, batch_shape: Any, _instance: object = None) -> Self:
+        new = copy.copy(self)
+        new._batch_shape, new._drawn = torch.Size(batch_shape), None
+        if broadcast_shape(self.batch_shape, new.batch_shape) != new.batch_shape:
+            raise ValueError(f"Cannot expand batch shape {self.batch_shape} to {new.batch_shape}.")
+        return new
+
+    def at(self, t: float) -> "FlowDistribution":
+        """The distribution of the flow's points at time ``t``."""
+        return FlowDistribution(self.flow, self.context, self._time(t)).expand(self.batch_shape)
+
+    def __call__(self, sample_shape: Any = ()) -> Tensor:
+        # pyro.sample draws through this method. In a guide the draw's density is needed next.
+        exact = self.flow.trace == "exact" and self.flow.why_no_density() is None
+        if not (exact and torch.is_grad_enabled()) or is_predicting():
+            return self.rsample(sample_shape)
+        self._drawn = self.rsample_and_log_prob(sample_shape)
+        return self._drawn[0]
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self._carry(self._noise(sample_shape), 0.0, self.time)
+
+    def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        """Draws and their log densities, from one solve."""
+        noise = self._noise(sample_shape)
+        y, lost = self._carry_density(noise, 0.0, self.time)
+        log_prob = self._source_log_prob(noise) - lost - self._log_scale(self.time)
+        return self._to_points(y, self.time), log_prob
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._drawn is not None and value is self._drawn[0]:
+            return self._drawn[1]
+        noise, gained = self._carry_density(
+            self._to_state("value", value, self.time), self.time, 0.0
+        )
+        return self._source_log_prob(noise) + gained - self._log_scale(self.time)
+
+    def transport(self, x: Tensor, start: float, end: float) -> Tensor:
+        """Where points that are at ``x`` at time ``start`` are at time ``end``."""
+        start, end = self._time(start), self._time(end)
+        return self._carry(self._to_state("x", x, start), start, end)
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The source points that lead to ``x``."""
+        return self.transport(x, self.time, 0.0)
+
+    def decode(self, noise: Tensor) -> Tensor:
+        """Where the source points ``noise`` lead."""
+        return self._carry(self._to_state("noise", noise, 0.0), 0.0, self.time)
+
+    def trajectory(self, times: Iterable[float], sample_shape: Any = ()) -> Tensor:
+        """Draws followed through ``times``: ``(len(times), *sample_shape, *batch, *event)``."""
+        points, now = [self._to_points(self._noise(sample_shape), 0.0)], 0.0
+        for t in times:
+            points.append(self.transport(points[-1], now, now := float(t)))
+        return torch.stack(points)[1:]
+
+    def variations(self, x: Tensor, t: float, sample_shape: Any = ()) -> Tensor:
+        """Points like ``x``: back along the path to time ``t`` with fresh noise, then forward.
+
+        At t = 1 they are ``x``, and at t = 0 they are new draws. (Back along the ODE itself, with
+        :meth:`transport`, and forward again gives just ``x``.)
+        """
+        flow, t = self.flow, self._time(t)
+        if flow.coupling is not None:
+            raise ValueError(
+                "This flow pairs its noise with the data, so it has not seen the points that fresh "
+                "noise leads to. Use one with coupling=None for variations."
+            )
+        data = self._to_state("x", x, 1.0)
+        data = data.expand(*sample_shape, *data.shape)
+        noise = flow.source.sample(data.shape[:-1].numel()).view_as(data)
+        time = data.new_full((*data.shape[:-1], 1), t)
+        state = flow.path.point(flow.space, noise, data, time)[0]
+        return self._carry(state / bound.spread(time) if flow.has_bound else state, t, 1.0)
+
+    def _time(self, t: float) -> float:
+        if not 0 <= (t := float(t)) <= 1:
+            raise ValueError(f"t is {t}. Pass a time from 0 (the source) to 1 (the data).")
+        if self.flow.distilled_steps:
+            raise ValueError(
+                "A distilled flow only leads from the source to the data. For other times and "
+                "directions, use the flow that it was distilled from."
+            )
+        return t
+
+    def _noise(self, sample_shape: Any) -> Tensor:
+        batch_shape = torch.Size(sample_shape) + self.batch_shape
+        return self.flow.source.sample(batch_shape.numel()).view(*batch_shape, self.flow.space.size)
+
+    def _source_log_prob(self, noise: Tensor) -> Tensor:
+        return self.flow.source.log_prob(noise.reshape(-1, noise.shape[-1])).view(noise.shape[:-1])
+
+    def _carry(self, y: Tensor, start: float, end: float) -> Tensor:
+        move = partial(self.flow.dynamics.transport, start=start, end=end)
+        (y,) = self._solve(lambda *inputs: (move(*inputs),), y, self.flow.space.size // 64)
+        return self._to_points(y, end)
+
+    def _carry_density(self, y: Tensor, start: float, end: float) -> list[Tensor]:
+        flow = self.flow
+        if (reason := flow.why_no_density()) is not None:
+            raise NotImplementedError(f"This flow has no log_prob: {reason}.")
+        if flow.trace == "stochastic":
+            refuse_importance_weighting('trace="stochastic"', 'Use trace="exact" there.')
+        passes = 1 if flow.field.closed_form else flow.space.num_fields // 2
+        return self._solve(
+            partial(flow.dynamics.transport_density, start=start, end=end), y, passes
+        )
+
+    def _solve(self, function: Callable[..., Any], y: Tensor, cost: int) -> list[Tensor]:
+        """``function(y, embedding)`` on blocks of rows, which are smaller at a higher ``cost``."""
+        batch_shape, rows = y.shape[:-1], y.reshape(-1, y.shape[-1])
+        contexts, index = self._contexts(batch_shape)
+        results = []
+        with evaluating(self.flow):  # dropout would give each evaluation another ODE
+            for part in blocks(len(rows), max(32, BLOCK_ROWS // max(1, cost))):
+                embedding = self.flow.embed(None) if contexts is None else None
+                if contexts is not None and len(rows):
+                    embedding = self._embed_each_once(contexts, index[part])
+                results.append(function(rows[part], embedding))
+        joined = (torch.cat(parts) for parts in zip(*results, strict=True))
+        return [result.reshape((*batch_shape, *result.shape[1:])) for result in joined]
+
+    def _contexts(self, batch_shape: torch.Size) -> tuple[Tensor | None, Any]:
+        """The contexts in one batch dimension, and which of them each row has."""
+        if self.context is None:
+            return None, None
+        count = self._context_batch.numel()
+        index = torch.arange(count, device=self.context.device).view(self._context_batch)
+        contexts = self.context.reshape((count, *(self.flow.context_shape or ())))
+        return contexts, index.expand(batch_shape).flatten()
+
+    def _embed_each_once(self, contexts: Tensor, index: Tensor) -> Tensor | None:
+        needed, inverse = index.unique(return_inverse=True)
+        if (embedding := self.flow.embed(contexts[needed])) is None:
+            return None
+        if len(needed) == 1:
+            return embedding.expand(len(index), *embedding.shape[1:])
+        return embedding[inverse]
+
+    def _units(self, t: float) -> tuple[Tensor, Tensor]:
+        """The shift and scale of the state at time t, which give x_t the path's own moments."""
+        flow = self.flow
+        data, source = flow.units, flow.source.units
+        if t in (0, 1):
+            return (data.loc, data.scale) if t else (source.loc, source.scale)
+        (a, _), (b, floor) = flow.path.weights(data.loc.new_tensor([t, 1.0]))
+        b = b - t * floor
+        scale = torch.hypot(a * data.scale, b * source.scale)
+        return a * data.loc + b * source.loc, scale if flow.has_bound else scale / a.hypot(b)
+
+    def _log_scale(self, t: float) -> Tensor:
+        return self._units(t)[1].log().expand(self.event_shape).sum()
+
+    def _broadcast(self, name: str, x: Tensor) -> Tensor:
+        check_trailing(name, x, self.event_shape)
+        check_points(name, x, self.flow.space)
+        try:
+            return x.expand(broadcast_shape(x.shape, self.shape()))
+        except ValueError:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but the flow's batch shape is "
+                f"{tuple(self.batch_shape)}. Pass one value for each row of the context or plate."
+            ) from None
+
+    def _to_state(self, name: str, x: Tensor, t: float) -> Tensor:
+        (loc, scale), x = self._units(t), self._broadcast(name, x)
+        batch_shape = x.shape[: x.dim() - self.event_dim]
+        y = ((x - loc) / scale).to(loc.dtype).reshape(*batch_shape, math.prod(self.event_shape))
+        return self.flow.space.project(y)
+
+    def _to_points(self, y: Tensor, t: float) -> Tensor:
+        loc, scale = self._units(t)
+        return loc + scale * y.reshape(y.shape[:-1] + self.event_shape)
+
+
+class _OnManifold(constraints.Constraint):
+    def __init__(self, space: Manifold) -> None:
+        self.space, self.event_dim = space, len(space.shape)
+
+    def check(self, value: Tensor) -> Tensor:
+        return self.space.contains(value.flatten(-self.event_dim))
+
+    def __repr__(self) -> str:
+        return repr(self.space)

@@ -1,0 +1,78 @@
+"""What takes the place of a flow's log density in training, on flat, standardised rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pyroflow.flows import bound
+from pyroflow.flows.flow import Flow
+from pyroflow.flows.sources import Source
+
+MIN_TIMES = 64  # in all, so that a site with few rows is not too noisy
+
+
+def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
+    """An unbiased estimate of a lower bound on the log density: ``(n,)``.
+
+    The value, and the gradients to ``data`` and ``context``, are the bound's. The flow's weights
+    get the gradient of the plain CFM loss, which has the same optimum and learns faster.
+    """
+    target, t = _repeat_over_times(flow, data)
+    noise = torch.randn_like(target)
+    noise = torch.stack([noise, -noise])  # the pair cancels most of the estimate's variance
+    importance = torch.ones_like(t)
+    if flow.time_distribution is not None:
+        importance = (-flow.time_distribution.log_prob(t)).exp().to(t)
+
+    # Gradients turn from the bound's weighting to CFM's at the field's output, and back at its
+    # inputs, so one pass serves both.
+    odds = importance * t / (1 - t)
+    x = _scale_gradient(torch.lerp(noise, target, t), odds)
+    if context is not None and context.requires_grad:
+        context = _scale_gradient(_tile(context, len(t)), odds.view(-1, *[1] * (context.dim() - 1)))
+    embedding = _embed(flow, context, 2 * len(t))
+    output = flow.dynamics.output(x.flatten(0, 1), _tile(t, 2 * len(t)), embedding)
+    g = bound.gain(t) * _scale_gradient(output.view_as(x), 1 / odds)
+    excess = importance[:, 0] * bound.excess(g, noise, target, t)
+    return flow.source.log_prob(data) - excess.reshape(-1, len(data)).mean(0)
+
+
+def negative_cfm_loss(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
+    r""":math:`-|v(x_t, t) - \dot x_t|^2`, which is no log density: ``(n,)``."""
+    target, t = _repeat_over_times(flow, data)
+    noise, space = flow.source.sample(len(target)), flow.space
+    if flow.coupling is not None:
+        noise = noise[flow.coupling(space.inputs(noise), space.inputs(target))]
+    elif type(flow.source) is Source:  # as in the bound, a mirrored pair cancels much noise
+        noise = torch.cat([noise, space.mirror(noise, target)])
+        target, t = _tile(target, len(noise)), _tile(t, len(noise))
+    x, wanted = flow.path.point(space, noise, target, t)
+    velocity = space.velocity(x, flow.dynamics.output(x, t, _embed(flow, context, len(t))))
+    return -(velocity - wanted).square().sum(-1).reshape(-1, len(data)).mean(0)
+
+
+def _repeat_over_times(flow: Flow, data: Tensor) -> tuple[Tensor, Tensor]:
+    count = len(data) * (flow.times or math.ceil(MIN_TIMES / len(data)))
+    if flow.time_distribution is None:  # one time in each of `count` equal parts of (0, 1)
+        strata = torch.randperm(count, device=data.device)
+        t = (strata + torch.rand(count, dtype=data.dtype, device=data.device)) / count
+    else:
+        t = flow.time_distribution.sample((count,)).to(data)
+    return _tile(data, count), t.clamp(1e-6, 1 - 1e-6)[:, None]
+
+
+def _embed(flow: Flow, context: Tensor | None, rows: int) -> Tensor | None:
+    embedding = flow.embed(context)
+    return None if embedding is None else _tile(embedding, rows)
+
+
+def _tile(value: Tensor, rows: int) -> Tensor:
+    return value if len(value) == rows else torch.cat([value] * (rows // len(value)))
+
+
+def _scale_gradient(value: Tensor, factor: Tensor) -> Tensor:
+    if not value.requires_grad:
+        return value
+    constant = value.detach()
+    return torch.addcmul(constant, value - constant, factor)

@@ -1,0 +1,1 @@
+"""The spaces that a flow can live on."""
