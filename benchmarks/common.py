@@ -5,6 +5,10 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
+from sklearn.model_selection import KFold, cross_val_score
+from sklearn.neural_network import MLPClassifier
+
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -35,3 +39,13 @@ def record(benchmark, case, result, save=True):
         results = (json.loads(path.read_text()) if path.exists() else {}) | {case: result}
         lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items()]
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def c2st(reference, samples):
+    """The accuracy of a classifier that tells the two apart, over 5 folds: 0.5 if it cannot."""
+    reference, samples = np.asarray(reference), np.asarray(samples)
+    points = (np.concatenate([reference, samples]) - reference.mean(0)) / reference.std(0)
+    labels = np.arange(len(points)) >= len(reference)
+    network = MLPClassifier((10 * points.shape[1],) * 2, max_iter=10_000, random_state=1)
+    folds = KFold(5, shuffle=True, random_state=1)
+    return float(cross_val_score(network, points.astype("float32"), labels, cv=folds).mean())

@@ -1,5 +1,8 @@
 """Pyro models that know what they don't know."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from pyroflow import nn
 from pyroflow.diagnostics.export import to_arviz
 from pyroflow.diagnostics.plots import plot_images, plot_parents
@@ -11,6 +14,8 @@ from pyroflow.flows.solver import Solver, SolverError
 from pyroflow.geometry.compact import Rotations, Sphere, Torus
 from pyroflow.geometry.manifold import Euclidean, Manifold
 from pyroflow.geometry.product import Product, RigidFrames
+from pyroflow.inference.amortized import AmortizedGuide, amortize
+from pyroflow.inference.distillation import distill
 from pyroflow.inference.likelihood import log_likelihood
 from pyroflow.modes import predicting
 from pyroflow.module import Module
@@ -20,11 +25,17 @@ from pyroflow.processes.functional import FunctionalProcess
 from pyroflow.processes.reference import split_reference
 from pyroflow.training.fit import History, fit
 
+if TYPE_CHECKING:
+    from pyroflow.estimators.flows import FlowDensity, FlowRegressor
+
 __all__ = [
     "FNP",
     "FPVAE",
+    "AmortizedGuide",
     "Euclidean",
     "Flow",
+    "FlowDensity",
+    "FlowRegressor",
     "FunctionalProcess",
     "History",
     "LinearPath",
@@ -40,6 +51,8 @@ __all__ = [
     "Sphere",
     "Torus",
     "TrigonometricPath",
+    "amortize",
+    "distill",
     "fit",
     "log_likelihood",
     "matching",
@@ -50,3 +63,10 @@ __all__ = [
     "split_reference",
     "to_arviz",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The estimators load on first use, since scikit-learn is slow to import."""
+    if name in ("FlowDensity", "FlowRegressor"):
+        return getattr(importlib.import_module("pyroflow.estimators.flows"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

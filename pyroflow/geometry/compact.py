@@ -119,7 +119,8 @@ class Rotations(_Compact):
         return roma.unitquat_to_rotmat(Sphere(3).noise(batch_shape, **options)).flatten(-2)
 
     def contains(self, x: Tensor) -> Tensor:
-        return (self.project(x) - x).abs().amax(-1) < TOLERANCE
+        near = (self.project(x) - x).abs().amax(-1) < TOLERANCE
+        return near & (_matrix(x).det() > 0.5)
 
     def project(self, x: Tensor) -> Tensor:
         return roma.special_gramschmidt(_matrix(x), 1e-12).flatten(-2) if x.numel() else x

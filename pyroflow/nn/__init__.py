@@ -4,7 +4,7 @@ from pyroflow.nn.conv_field import ConvField
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.fields import Field
 from pyroflow.nn.heads import BernoulliHead, CategoricalHead, NormalHead
-from pyroflow.nn.networks import MLP
+from pyroflow.nn.networks import MLP, SetEncoder
 from pyroflow.nn.standardizer import Standardizer
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "DenseField",
     "Field",
     "NormalHead",
+    "SetEncoder",
     "Standardizer",
 ]

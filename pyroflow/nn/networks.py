@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from pyroflow.checks import check_count, check_trailing
@@ -34,3 +35,21 @@ class MLP(nn.Module):
         for layer in rest:
             x = layer(nn.functional.silu(x))
         return x
+
+
+class SetEncoder(nn.Module):
+    """A summary of items that ignores their order: ``(n, items, inputs)`` to ``(n, 64)``.
+
+    It pools learned and linear features by their mean and log variance, so the sufficient
+    statistics of Normal items are within easy reach.
+    """
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.learned, self.linear = MLP(inputs, 16, (64, 64)), MLP(inputs, 16, ())
+
+    def forward(self, items: Tensor) -> Tensor:
+        features = torch.cat([self.learned(items), self.linear(items)], -1)
+        mean = features.mean(-2, keepdim=True)
+        variance = (features - mean).square().mean(-2)
+        return torch.cat([mean.squeeze(-2), 1 + (variance + 1e-6).log() / 4], -1)

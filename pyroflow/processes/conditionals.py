@@ -43,8 +43,8 @@ def check_event_shape(name: str, values: Tensor, role: str, event_shape: torch.S
 
 
 def learn_units(conditional: nn.Module, values: Tensor) -> None:
-    """Show the references' values to a conditional that works in standardised units."""
-    if isinstance(units := getattr(conditional, "units", None), Standardizer):
+    """Show the references' values to a conditional that works in units and has none yet."""
+    if isinstance(units := getattr(conditional, "units", None), Standardizer) and not units.count:
         units.observe(values)
 
 

@@ -1,0 +1,1 @@
+"""scikit-learn estimators. They convert input and call the programs; they hold no model logic."""

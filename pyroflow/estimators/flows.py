@@ -1,0 +1,290 @@
+"""Density estimation and probabilistic regression with a flow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, DensityMixin, RegressorMixin
+from sklearn.model_selection import GroupShuffleSplit
+from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils.validation import check_array, check_is_fitted
+from torch import Tensor
+
+from pyroflow.checks import check_count, check_trailing
+from pyroflow.estimators.tables import TableEncoder, checked_table
+from pyroflow.flows.sources import check_points
+from pyroflow.geometry.manifold import Euclidean, Manifold
+from pyroflow.inference.density import FittedDensity, validation_size
+from pyroflow.rows import blocks, take_rows
+
+MIN_ROWS = 5
+BLOCK_DRAWS = 2**16
+MOMENT_DRAWS = 64
+QUANTILE_DRAWS = 512
+
+
+class _FlowEstimator(BaseEstimator):
+    max_steps: int | None
+    random_state: Any
+    verbose: bool
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """A private generator for the fit, and no fitted state left behind if it fails."""
+        try:
+            if self.max_steps is not None:
+                check_count("max_steps", self.max_steps)
+            with torch.random.fork_rng(), torch.enable_grad():
+                torch.manual_seed(_seed(self.random_state))
+                yield
+        except BaseException:
+            for name in [name for name in vars(self) if name.endswith("_")]:
+                delattr(self, name)
+            raise
+
+    def _train(self, rows: Any, held_out: Any, groups: Any, space: Manifold | None = None) -> None:
+        """Fit to a pair of values and context, validating on ``held_out`` or else on a part."""
+        count = len(rows[0])
+        order, size = torch.randperm(count), validation_size(count)
+        if held_out is not None and groups is not None:
+            raise ValueError("Both groups and X_val are given. Pass one of them.")
+        if groups is not None:
+            check_consistent_length(rows[0], groups)
+            codes = np.unique(np.asarray(groups).astype(str), return_inverse=True)[1]
+            if not codes.any():
+                raise ValueError(
+                    "groups has one value, so none can be held out. Pass at least two."
+                )
+            splitter = GroupShuffleSplit(1, test_size=size / count, random_state=int(order[0]))
+            kept, held = map(torch.as_tensor, next(splitter.split(codes, groups=codes)))
+        else:
+            kept, held = order[size if held_out is None else 0 :], order[:size]
+        values, context = take_rows(rows, order)
+        density = FittedDensity(values, context, space)
+        validation = held_out or take_rows(rows, held)
+        self.history_ = density.train_on(
+            take_rows(rows, kept), validation, self.max_steps, self.verbose
+        )
+        self.density_ = density.eval()
+
+    def _noise(self, shape: tuple[int, ...], random_state: Any) -> Tensor:
+        seed = _seed(self.random_state if random_state is None else random_state)
+        flow = self.density_.flow
+        generator = torch.Generator().manual_seed(seed)
+        noise = flow.space.noise(shape, dtype=flow.units.loc.dtype, generator=generator)
+        return noise.view(shape + flow.space.shape)
+
+    @torch.no_grad()
+    def _decode(self, noise: Tensor, context: Tensor | None) -> Tensor:
+        return self.density_.to_values(self.density_.given(context).decode(noise), context)[0]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "density_")
+
+
+class FlowDensity(DensityMixin, _FlowEstimator):
+    """The density of continuous data, in their own units, by flow matching.
+
+    It starts from the best Gaussian, and keeps the flow only if that does better on validation
+    rows, so that few rows are not memorised.
+
+    Args:
+        manifold: Where the rows lie, such as ``pf.Sphere()`` for unit vectors; flat by default.
+        max_steps: The most training steps. The default is 150 times the root of the number of
+            rows, up to 40,000.
+        random_state: Seeds ``fit`` and ``sample``.
+        verbose: Whether to show a progress bar.
+
+    Attributes:
+        density_: The fitted Gaussian and flow.
+        history_: The training curves; ``best_epoch`` is 0 if the flow was not kept.
+    """
+
+    def __init__(
+        self,
+        manifold: Manifold | None = None,
+        *,
+        max_steps: int | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.manifold = manifold
+        self.max_steps = max_steps
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, X_val: Any = None) -> Self:
+        """Fit to rows ``X``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
+        with self._fitting():
+            if not isinstance(self.manifold, Manifold | None):
+                raise TypeError(f"manifold is {self.manifold!r}. Pass one such as pf.Sphere().")
+            rows = self._points(X, reset=True), None
+            held_out = None if X_val is None else (self._points(X_val), None)
+            self._train(rows, held_out, groups, self.manifold)
+        return self
+
+    @torch.no_grad()
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Each row's log density."""
+        check_is_fitted(self)
+        return self.density_.log_prob(self._points(X), None).numpy()
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log density of the rows."""
+        return float(self.score_samples(X).mean())
+
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
+        """New rows. ``random_state`` defaults to the estimator's."""
+        check_is_fitted(self)
+        draws = self._decode(
+            self._noise((check_count("n_samples", n_samples),), random_state), None
+        )
+        return draws.reshape(n_samples, *(self.manifold.shape if self.manifold else (-1,))).numpy()
+
+    def _points(self, X: Any, *, reset: bool = False) -> Tensor:
+        space = self.manifold
+        if space is not None and np.ndim(X) > 2:
+            X = check_trailing("X", torch.as_tensor(np.array(X)), space.shape).flatten(1).numpy()
+        X = checked_table(self, X, reset=reset, min_rows=MIN_ROWS if reset else 1)
+        if text := [
+            name for name, kind in getattr(X, "dtypes", {}).items() if kind.kind not in "biuf"
+        ]:
+            raise ValueError(
+                f"Columns {text} of X are not numbers, and have no density. Drop them."
+            )
+        points = torch.tensor(check_array(X, dtype=np.float64, order="C", input_name="X"))
+        if space is None:
+            return points
+        if points.shape[1] != space.size:
+            raise ValueError(
+                f"X has {points.shape[1]} columns, but points on {space!r} have shape "
+                f"{space.shape}. They must be {space.rule}."
+            )
+        check_points("X", points, space)
+        return points if isinstance(space, Euclidean) else points.view(-1, *space.shape)
+
+
+class FlowRegressor(RegressorMixin, _FlowEstimator):
+    """The whole distribution of one or several targets given X, by conditional flow matching.
+
+    It suits targets that are skewed, multimodal or dependent on each other. It starts from the
+    best linear Gaussian model, and keeps the flow only if that does better on validation rows.
+    X may have text, categories, dates and gaps. It models noise, not lack of knowledge: intervals
+    do not widen far from the training rows.
+
+    Args:
+        max_steps: The most training steps. The default is 150 times the root of the number of
+            rows, up to 40,000.
+        random_state: Seeds ``fit`` and ``sample``.
+        verbose: Whether to show a progress bar.
+
+    Attributes:
+        density_: The fitted Gaussian and flow.
+        history_: The training curves; ``best_epoch`` is 0 if the flow was not kept.
+    """
+
+    def __init__(
+        self, *, max_steps: int | None = None, random_state: Any = None, verbose: bool = False
+    ) -> None:
+        self.max_steps = max_steps
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self, X: Any, y: Any, *, groups: Any = None, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Fit to ``X`` and ``y``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
+        with self._fitting():
+            if y is None:
+                raise ValueError("FlowRegressor requires y to be passed, but the target y is None.")
+            if (X_val is None) != (y_val is None):
+                raise ValueError("Only one of X_val and y_val is given. Pass both.")
+            self.table_ = TableEncoder().fit(checked_table(self, X, reset=True, min_rows=MIN_ROWS))
+            self.target_shape_ = _numbers(y).shape[1:]
+            self.target_names_ = list(getattr(y, "columns", []))
+            held_out = None if X_val is None else self._pair(X_val, y_val)
+            self._train(self._pair(X, y), held_out, groups)
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean of y, and if asked its standard deviation, from 64 evenly spread draws."""
+        mean, std = self._summarize(
+            X, MOMENT_DRAWS, lambda y: torch.stack([y.mean(0), y.std(0, correction=0)])
+        )
+        return (mean, std) if return_std else mean
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval that holds each target with probability ``level``."""
+        check_is_fitted(self)
+        if not 0 < level < 1:
+            raise ValueError(f"level is {level}. Pass a probability between 0 and 1, such as 0.9.")
+        ends = torch.tensor([1 - level, 1 + level], dtype=torch.float64) / 2
+        if self.density_.flow.space.size == 1:  # the flow is then increasing, and carries quantiles
+            low, high = self._over_rows(X, torch.special.ndtri(ends).view(2, 1, 1), lambda y: y)
+        else:
+            draws = max(QUANTILE_DRAWS, 2 ** int(np.ceil(np.log2(20 / (1 - level)))))
+            low, high = self._summarize(X, draws, lambda y: y.quantile(ends, 0))
+        return low, high
+
+    @torch.no_grad()
+    def log_prob(self, X: Any, y: Any) -> np.ndarray:
+        """Each row's log density of ``y``, jointly over the targets and in their units."""
+        check_is_fitted(self)
+        return self.density_.log_prob(*self._pair(X, y)).numpy()
+
+    def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
+        """Draws ``(n_samples, rows[, targets])``. ``random_state`` defaults to the estimator's."""
+        check_is_fitted(self)
+        context = self._context(X)
+        noise = self._noise((check_count("n_samples", n_samples), len(context)), random_state)
+        return self._shaped(self._decode(noise, context))
+
+    def _summarize(self, X: Any, draws: int, summary: Callable[[Tensor], Tensor]) -> np.ndarray:
+        check_is_fitted(self)
+        size = self.density_.flow.space.size
+        draws = max(draws, 2 ** int(np.ceil(np.log2(4 * size))))
+        uniform = torch.quasirandom.SobolEngine(size).draw(draws, dtype=torch.float64)
+        noise = torch.special.ndtri(uniform + 0.5 / draws)
+        # With the noise's moments made exact, so are those of a Gaussian.
+        root = torch.linalg.cholesky(noise.T @ noise / draws)
+        return self._over_rows(X, (noise @ root.inverse().T)[:, None], summary)
+
+    def _over_rows(self, X: Any, noise: Tensor, summary: Callable[[Tensor], Tensor]) -> np.ndarray:
+        context = self._context(X)
+        parts = blocks(len(context), max(1, BLOCK_DRAWS // len(noise)))
+        return self._shaped(torch.cat([summary(self._decode(noise, context[p])) for p in parts], 1))
+
+    def _shaped(self, values: Tensor) -> np.ndarray:
+        return values.reshape(values.shape[:2] + self.target_shape_).numpy()
+
+    def _context(self, X: Any) -> Tensor:
+        return torch.tensor(self.table_.transform(checked_table(self, X, reset=False)))
+
+    def _pair(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
+        if self.target_names_ and set(getattr(y, "columns", ())) == set(self.target_names_):
+            y = y[self.target_names_]
+        context, y = self._context(X), _numbers(y)
+        if len(y) != len(context):
+            raise ValueError(
+                f"y has {len(y)} rows but X has {len(context)}. Pass one for each row."
+            )
+        if y[0].size != np.prod(self.target_shape_):
+            raise ValueError(f"y has shape {y.shape}. Pass rows of shape {self.target_shape_}.")
+        return torch.tensor(y).reshape(len(y), -1), context
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _numbers(y: Any) -> np.ndarray:
+    return check_array(y, dtype=np.float64, order="C", ensure_2d=False, input_name="y")
+
+
+def _seed(random_state: Any) -> int:
+    source = np.random.RandomState() if random_state is None else check_random_state(random_state)
+    return int(source.randint(2**31 - 1))

@@ -1,0 +1,139 @@
+"""A flow fitted to rows with no tuning: the engine of the estimators and of ``amortize``."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from pyro.distributions import Kumaraswamy
+from torch import Tensor, nn
+
+from pyroflow.flows.flow import Flow
+from pyroflow.geometry.manifold import Euclidean, Manifold
+from pyroflow.inference.gaussian import LinearGaussian, Tails
+from pyroflow.nn.dense_field import DenseField
+from pyroflow.rows import take_rows
+from pyroflow.training.fit import History, fit
+
+BATCH_SIZE = 256
+MAX_DEEP_DIMENSION = 64
+MAX_STEPS = 40_000
+
+
+def validation_size(rows: int) -> int:
+    """How many of so many rows to hold out: a fifth of few, a tenth of many, 4,000 at most."""
+    return max(1, min(4000, max(rows // 10, min(rows // 5, 200))))
+
+
+class FittedDensity(nn.Module):
+    """p(values | context): the best linear Gaussian, and a flow over its residuals.
+
+    The flow is kept only if it beats that Gaussian on the validation rows. On a curved space the
+    source takes the Gaussian's place.
+
+    Args:
+        values: ``(n, *space.shape)``, in float64, in random order.
+        context: ``(n, C)``, exchangeable items ``(n, items, C)``, or ``None``.
+        space: Where the values lie; flat by default.
+        encoder: Maps the standardised context to features.
+    """
+
+    def __init__(
+        self,
+        values: Tensor,
+        context: Tensor | None,
+        space: Manifold | None = None,
+        encoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.base = None
+        if space is None or isinstance(space, Euclidean):
+            self.base = LinearGaussian.best(values, _pooled(context))
+            space = Euclidean(values.shape[1])
+        self.context_tails = None if context is None else Tails(context.flatten(0, -2), True)
+        self.flow = _default_flow(space, None if context is None else context.shape[1:], encoder)
+
+    def train_on(
+        self, training: Any, validation: Any, steps: int | None, progress: bool
+    ) -> History:
+        """Fit the flow. ``training`` and ``validation`` are pairs of values and context."""
+        rows, untrained = len(training[0]), copy.deepcopy(self.flow.state_dict())
+        steps = steps or min(MAX_STEPS, round(150 * math.sqrt(rows)))
+        epochs = math.ceil(steps / math.ceil(rows / BATCH_SIZE))
+        held_out = self._for_flow(*validation)
+        history = fit(
+            self.flow,
+            self._for_flow(*training),
+            validation=held_out,
+            epochs=epochs,
+            batch_size=BATCH_SIZE,
+            learning_rate=2e-3,
+            validate_every=max(1, epochs // (50 if self.flow.has_bound else 15)),
+            patience=10 if self.flow.has_bound else 4,
+            progress=progress,
+        )
+        x, context = take_rows(held_out, slice(500))
+        with torch.no_grad():
+            trained = copy.deepcopy(self.flow.state_dict())
+            gain = self.flow(context).log_prob(x)
+            self.flow.load_state_dict(untrained)
+            gain -= self.flow(context).log_prob(x)
+        if len(gain) > 1 and gain.mean() > gain.std() / math.sqrt(len(gain)):
+            self.flow.load_state_dict(trained)
+        else:
+            history.best_epoch = 0
+        return history
+
+    def given(self, context: Tensor | None) -> Any:
+        """The flow's distribution over the residuals."""
+        return self.flow(self._standardized(context))
+
+    def log_prob(self, values: Tensor, context: Tensor | None) -> Tensor:
+        if self.base is None:
+            return self.given(context).log_prob(values).double()
+        residuals, log_volume = self.base.to_residuals(values, _pooled(context))
+        return self.given(context).log_prob(residuals) - log_volume
+
+    def to_values(self, residuals: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Draws of :meth:`given` in the data's units, and the log volume that this adds."""
+        if self.base is None:
+            return residuals.double(), residuals.new_zeros(())
+        return self.base.to_values(residuals, _pooled(context))
+
+    def _for_flow(self, values: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self.base is not None:
+            values, _ = self.base.to_residuals(values, _pooled(context), jitter=True)
+        return values.to(self.flow.units.loc), self._standardized(context)
+
+    def _standardized(self, context: Tensor | None) -> Tensor | None:
+        if self.context_tails is None:
+            return None
+        return self.context_tails(context).to(self.flow.units.loc)
+
+
+def _pooled(context: Tensor | None) -> Tensor | None:
+    return context.mean(1) if context is not None and context.dim() == 3 else context
+
+
+def _default_flow(space: Manifold, context: Any, encoder: nn.Module | None) -> Flow:
+    flat = isinstance(space, Euclidean)
+    # Late times set the fine detail, so they are drawn more often: 1 - t is a power of a uniform.
+    options: dict[str, Any] = {"time_distribution": Kumaraswamy(1.0, 1 / 2 if flat else 1 / 3)}
+    if not flat and space.dimension <= 2:
+        sizes = {"outputs": space.num_fields, "depth": 4, "max_frequency": 300.0}
+        options["field"] = DenseField(space.num_inputs, **sizes)  # type: ignore[arg-type]
+    deep = space.dimension <= MAX_DEEP_DIMENSION
+    shape = 0 if context is None else tuple(context)
+    flow = Flow(
+        space,
+        shape,
+        depth=4 if deep else 2,
+        hidden=128 if deep else 256,
+        encoder=encoder,
+        **options,
+    )
+    if flat:
+        flow.units.settle()
+    if flow.context_units is not None:
+        flow.context_units.settle()
+    return flow
