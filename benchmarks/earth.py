@@ -29,9 +29,9 @@ if __name__ == "__main__":
         train, validation, test = np.split(
             shuffled, [int(0.8 * len(points)), int(0.9 * len(points))]
         )
-        start = time.perf_counter()
+        start = time.process_time()
         density = pf.FlowDensity(pf.Sphere(), random_state=split).fit(train, X_val=validation)
-        seconds, scores = round(time.perf_counter() - start), -density.score_samples(test)
+        seconds, scores = round(time.process_time() - start), -density.score_samples(test)
         error = scores.std() / len(scores) ** 0.5
         result = {"nll": round(scores.mean(), 3), "error": round(error, 3), "seconds": seconds}
         record("earth", f"{options.name}, split {split}", result)

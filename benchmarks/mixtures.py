@@ -35,8 +35,8 @@ def spline_flow(x, seconds):
     flow = zuko.flows.NSF(x.shape[1], transforms=4, hidden_features=(128, 128))
     average, best, best_score = copy.deepcopy(flow), None, -math.inf
     adam = torch.optim.Adam(flow.parameters(), fused=True)
-    start, steps = time.perf_counter(), 0
-    while (done := (time.perf_counter() - start) / seconds) < 1:
+    start, steps = time.process_time(), 0
+    while (done := (time.process_time() - start) / seconds) < 1:
         adam.param_groups[0]["lr"] = 1e-3 * (1 + math.cos(math.pi * done))
         for batch in train[torch.randperm(len(train))].split(256):
             adam.zero_grad()
@@ -66,9 +66,9 @@ if __name__ == "__main__":
         torch.manual_seed(dimension)
         truth = mixture(dimension)
         x, test = truth.sample((ROWS,)), truth.sample((10_000,))
-        start = time.perf_counter()
+        start = time.process_time()
         ours = pf.FlowDensity(random_state=0).fit(x)
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
         result = {
             "pyroflow": divergence(truth, ours.score_samples, test),
             "zuko": divergence(truth, spline_flow(x, seconds), test),

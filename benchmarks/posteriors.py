@@ -41,7 +41,7 @@ if __name__ == "__main__":
     parser.add_argument("simulations", type=int)
     options = parser.parse_args()
     torch.manual_seed(0)
-    start = time.perf_counter()
+    start = time.process_time()
     guide = pf.amortize(
         {"two_moons": two_moons, "slcp": slcp}[options.task],
         num_simulations=options.simulations,
@@ -50,7 +50,7 @@ if __name__ == "__main__":
         parallel=True,
         progress=False,
     )
-    seconds = round(time.perf_counter() - start)
+    seconds = round(time.process_time() - start)
     truth = np.load(options.data / "sbibm" / f"{options.task}.npz")
     scores = [
         round(

@@ -127,7 +127,7 @@ def test_nested_plates_give_each_row_its_own_context(parallel):
 
 
 def test_nuts_finds_the_conjugate_posterior():
-    flow = gaussian_flow(solver=pf.Solver("rk4", steps=3))
+    flow = gaussian_flow()
 
     def model():
         z = pyro.sample("z", flow())
@@ -161,3 +161,15 @@ def test_empty_batches():
 def test_errors_name_their_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_grid_too_coarse_for_a_density_is_refused():
+    truth = dist.Normal(LOC, SCALE).to_event(1)
+    x = truth.sample((20,))
+    for solver in (pf.Solver("euler", 1), pf.Solver("euler", 8), pf.Solver("midpoint", 2)):
+        d = gaussian_flow(solver=solver)()
+        for call in (lambda d=d: d.log_prob(x), lambda d=d: d.rsample_and_log_prob((20,))):
+            with pytest.raises(pf.SolverError, match="has not converged"):
+                call()
+    fine = gaussian_flow(solver=pf.Solver("rk4", 16))()
+    assert torch.allclose(fine.log_prob(x), truth.log_prob(x), atol=0.05)

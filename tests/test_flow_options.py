@@ -158,7 +158,8 @@ def test_variations_keep_the_distribution_and_as_much_of_the_point_as_the_path_d
 
 
 def test_supports_through_pyros_transforms():
-    x = torch.rand(5, 2) + 0.1
+    x = dist.LogNormal(LOC, SCALE).sample((5,))
+    assert not gaussian(support=constraints.interval(2, 3)).support.check(torch.full((2,), 4.0))
     assert torch.allclose(
         gaussian(support=constraints.positive).log_prob(x),
         dist.LogNormal(LOC, SCALE).log_prob(x).sum(-1),
@@ -242,7 +243,7 @@ def test_a_flow_without_a_bound_fits_data_only():
 
 
 def test_a_flow_guide_finds_a_correlated_posterior_with_one_solve_a_step(monkeypatch):
-    flow, solves = pf.Flow(2, hidden=16, solver=pf.Solver("midpoint", 4)), []
+    flow, solves = pf.Flow(2, hidden=16), []
     integrate = pf.Solver.integrate
     monkeypatch.setattr(pf.Solver, "integrate", lambda *a: solves.append(1) or integrate(*a))
 
@@ -251,9 +252,9 @@ def test_a_flow_guide_finds_a_correlated_posterior_with_one_solve_a_step(monkeyp
         pyro.sample("x", dist.Normal(z.sum(-1), 1), obs=torch.tensor(3.0))
 
     elbo = Trace_ELBO(num_particles=256, vectorize_particles=True, max_plate_nesting=0)
-    for rate in (0.01, 0.001):
-        train(model, lambda: pyro.sample("z", flow()), steps=80, lr=rate, elbo=elbo)
-    assert len(solves) == 160
+    for rate in (0.005, 0.001):
+        train(model, lambda: pyro.sample("z", flow()), steps=50, lr=rate, elbo=elbo)
+    assert len(solves) == 100
     z = flow().sample((20_000,))
     assert torch.allclose(z.mean(0), torch.ones(2), atol=0.07)
     assert torch.allclose(z.T.cov(), torch.eye(2) - 1 / 3, atol=0.07)
@@ -282,7 +283,8 @@ def test_an_autoguide_handles_a_positive_flow_prior():
             pyro.sample("z", flow())
 
     guide = AutoNormal(model, init_scale=1.0)
-    train(model, guide, steps=300, lr=0.03)
+    for rate in (0.1, 0.02):
+        train(model, guide, steps=200, lr=rate)
     assert torch.allclose(guide.locs.z.mean(0), LOC, atol=0.08)
     assert torch.allclose(guide.scales.z.mean(0), SCALE, rtol=0.1)
 

@@ -93,7 +93,7 @@ class FlowDensity(DensityMixin, _FlowEstimator):
     Args:
         manifold: Where the rows lie, such as ``pf.Sphere()`` for unit vectors; flat by default.
         max_steps: The most training steps. The default is 150 times the root of the number of
-            rows, up to 40,000.
+            rows (400 on a curved space), up to 30,000.
         random_state: Seeds ``fit`` and ``sample``.
         verbose: Whether to show a progress bar.
 
@@ -176,7 +176,7 @@ class FlowRegressor(RegressorMixin, _FlowEstimator):
 
     Args:
         max_steps: The most training steps. The default is 150 times the root of the number of
-            rows, up to 40,000.
+            rows, up to 30,000.
         random_state: Seeds ``fit`` and ``sample``.
         verbose: Whether to show a progress bar.
 

@@ -72,18 +72,13 @@ class FlowDistribution(TorchDistribution):
 
     def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
         """Draws and their log densities, from one solve."""
-        noise = self._noise(sample_shape)
-        y, lost = self._carry_density(noise, 0.0, self.time)
-        log_prob = self._source_log_prob(noise) - lost - self._log_scale(self.time)
+        y, log_prob = self._carry_density(self._noise(sample_shape), forward=True)
         return self._to_points(y, self.time), log_prob
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._drawn is not None and value is self._drawn[0]:
             return self._drawn[1]
-        noise, gained = self._carry_density(
-            self._to_state("value", value, self.time), self.time, 0.0
-        )
-        return self._source_log_prob(noise) + gained - self._log_scale(self.time)
+        return self._carry_density(self._to_state("value", value, self.time), forward=False)[1]
 
     def transport(self, x: Tensor, start: float, end: float) -> Tensor:
         """Where points that are at ``x`` at time ``start`` are at time ``end``."""
@@ -138,24 +133,22 @@ class FlowDistribution(TorchDistribution):
         batch_shape = torch.Size(sample_shape) + self.batch_shape
         return self.flow.source.sample(batch_shape.numel()).view(*batch_shape, self.flow.space.size)
 
-    def _source_log_prob(self, noise: Tensor) -> Tensor:
-        return self.flow.source.log_prob(noise.reshape(-1, noise.shape[-1])).view(noise.shape[:-1])
-
     def _carry(self, y: Tensor, start: float, end: float) -> Tensor:
         move = partial(self.flow.dynamics.transport, start=start, end=end)
         (y,) = self._solve(lambda *inputs: (move(*inputs),), y, self.flow.space.size // 64)
         return self._to_points(y, end)
 
-    def _carry_density(self, y: Tensor, start: float, end: float) -> list[Tensor]:
+    def _carry_density(self, y: Tensor, *, forward: bool) -> tuple[Tensor, Tensor]:
+        """The state at the solve's other end, and the log density at this distribution's time."""
         flow = self.flow
         if (reason := flow.why_no_density()) is not None:
             raise NotImplementedError(f"This flow has no log_prob: {reason}.")
         if flow.trace == "stochastic":
             refuse_importance_weighting('trace="stochastic"', 'Use trace="exact" there.')
-        passes = 1 if flow.field.closed_form else flow.space.num_fields // 2
-        return self._solve(
-            partial(flow.dynamics.transport_density, start=start, end=end), y, passes
-        )
+        density = partial(flow.dynamics.density, time=self.time, forward=forward)
+        cost = 1 if flow.field.closed_form else flow.space.num_fields // 2
+        y, log_prob = self._solve(density, y, cost)
+        return y, log_prob - self._log_scale(self.time)
 
     def _solve(self, function: Callable[..., Any], y: Tensor, cost: int) -> list[Tensor]:
         """``function(y, embedding)`` on blocks of rows, which are smaller at a higher ``cost``."""

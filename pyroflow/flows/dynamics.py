@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyroflow.flows import bound
 from pyroflow.flows.solver import Solver
+from pyroflow.flows.sources import Source
 from pyroflow.geometry.manifold import Euclidean, Manifold
 from pyroflow.nn.fields import Field
 
@@ -21,28 +22,35 @@ class Dynamics:
 
     field: Field
     space: Manifold
+    source: Source
     solver: Solver
     has_bound: bool
     stochastic_trace: bool
 
     def output(self, x: Tensor, t: Tensor, embedding: Tensor | None) -> Tensor:
-        """The network at ``x`` ``(n, size)``, and at one time or one per row."""
-        return self._flat(self.field(*self._arguments(x, t), embedding))
+        """The network at k points for each row and time: ``(k, n, size)`` and ``(n, 1)``."""
+        output = self.field.stacked(self._inputs(x), t, embedding)
+        return self._flat(output.flatten(0, 1)).unflatten(0, x.shape[:2])
 
     def transport(self, y: Tensor, embedding: Tensor | None, start: float, end: float) -> Tensor:
         """Carry the state from one time to another."""
 
         def derivative(t: Tensor, y: Tensor) -> Tensor:
             spread, weight = self._form(t)
-            output = self.output(spread * y, t, embedding)
+            output = self._flat(
+                self.field(self._inputs(spread * y), t.expand(len(y), 1), embedding)
+            )
             return self.space.velocity(y, output) * (weight / spread)
 
         return self.space.project(self.solver.integrate(derivative, y, start, end))
 
-    def transport_density(
-        self, y: Tensor, embedding: Tensor | None, start: float, end: float
+    def density(
+        self, y: Tensor, embedding: Tensor | None, time: float, *, forward: bool
     ) -> tuple[Tensor, Tensor]:
-        r"""The same, with :math:`\int \operatorname{div} v \, dt`: the log density that is lost."""
+        r"""Solve from 0 to ``time`` or back, for the final state and the log density at ``time``.
+
+        .. math:: \log p_t(y_t) = \log p_0(y_0) - \int_0^t \operatorname{div} v \, dt
+        """
         probe = None
         if self.stochastic_trace:  # one for the whole solve, or the ODE would not be smooth
             probe = y.new_empty(len(y), self.space.num_fields).bernoulli_() * 2 - 1
@@ -51,7 +59,7 @@ class Dynamics:
         def derivative(t: Tensor, state: Tensor) -> Tensor:
             spread, weight = self._form(t)
             y = state[:, :-1]
-            x, t = self._arguments(spread * y, t)
+            x, t = self._inputs(spread * y), t.expand(len(y), 1)
             directions = None if flat else self.space.directions(y)
             if probe is None:
                 output, trace = self.field.with_trace(x, t, embedding, directions)
@@ -63,17 +71,26 @@ class Dynamics:
                 [self.space.velocity(y, output) / spread, divergence[:, None]], 1
             )
 
-        state = self.solver.integrate(derivative, torch.nn.functional.pad(y, (0, 1)), start, end)
-        return self.space.project(state[:, :-1]), state[:, -1]
+        def solve(solver: Solver) -> tuple[Tensor, Tensor]:
+            span = (0.0, time) if forward else (time, 0.0)
+            state = solver.integrate(derivative, torch.nn.functional.pad(y, (0, 1)), *span)
+            end, integral = self.space.project(state[:, :-1]), state[:, -1]
+            if forward:
+                return end, self.source.log_prob(y) - integral
+            return end, self.source.log_prob(end) + integral
+
+        end, log_prob = solve(self.solver)
+        self.solver.check_converged(log_prob, lambda solver: solve(solver)[1])
+        return end, log_prob
 
     def _form(self, t: Tensor) -> tuple[Tensor | float, Tensor | float]:
         """The ratio of x to the state, and of the velocity to the network's output."""
         return (bound.spread(t), (1 - t) * bound.gain(t)) if self.has_bound else (1.0, 1.0)
 
-    def _arguments(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    def _inputs(self, x: Tensor) -> Tensor:
         if isinstance(self.space, Euclidean):
-            return x.reshape(len(x), *self.space.shape), t.expand(len(x), 1)
-        return self.space.inputs(x), t.expand(len(x), 1)
+            return x.reshape(x.shape[:-1] + self.space.shape)
+        return self.space.inputs(x)
 
     def _flat(self, output: Tensor) -> Tensor:
         shape = self.space.shape if isinstance(self.space, Euclidean) else (self.space.num_fields,)

@@ -8,7 +8,7 @@ import pyro
 import torch
 from pyro.distributions import TransformedDistribution
 from torch import Tensor, nn
-from torch.distributions import Distribution, biject_to
+from torch.distributions import ComposeTransform, Distribution, biject_to, constraints
 from torch.distributions.constraints import Constraint
 
 from pyroflow.checks import check_count, check_finite, check_trailing
@@ -135,7 +135,7 @@ class Flow(Module):
         distribution = FlowDistribution(self, context)
         if self.support is None:
             return distribution
-        return TransformedDistribution(distribution, [biject_to(self.support)])
+        return TransformedDistribution(distribution, [_Onto(self.support)])
 
     @program_method
     def model(self, x: Tensor, context: Tensor | None = None) -> Tensor:
@@ -152,7 +152,8 @@ class Flow(Module):
     def dynamics(self) -> Dynamics:
         steps = int(self.distilled_steps)
         solver = Solver("euler", steps) if steps else self.solver
-        return Dynamics(self.field, self.space, solver, self.has_bound, self.trace == "stochastic")
+        stochastic = self.trace == "stochastic"
+        return Dynamics(self.field, self.space, self.source, solver, self.has_bound, stochastic)
 
     def embed(self, context: Tensor | None) -> Tensor | None:
         """All the work on rows of context that a solve needs only once."""
@@ -194,6 +195,18 @@ class Flow(Module):
         if shape[:-1] != (2,):
             raise ValueError(f"encoder returned {shape} for 2 rows. It must give (rows, features).")
         return shape[1]
+
+
+class _Onto(ComposeTransform):
+    """``biject_to``, whose own codomain is all reals for a half-line or an interval."""
+
+    def __init__(self, support: Constraint) -> None:
+        super().__init__([biject_to(support)])
+        self.support = support
+
+    @constraints.dependent_property(is_discrete=False)
+    def codomain(self) -> Constraint:
+        return self.support
 
 
 def _check_types(**arguments: tuple[object, Any]) -> None:

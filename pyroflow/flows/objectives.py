@@ -31,9 +31,8 @@ def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
     x = _scale_gradient(torch.lerp(noise, target, t), odds)
     if context is not None and context.requires_grad:
         context = _scale_gradient(_tile(context, len(t)), odds.view(-1, *[1] * (context.dim() - 1)))
-    embedding = _embed(flow, context, 2 * len(t))
-    output = flow.dynamics.output(x.flatten(0, 1), _tile(t, 2 * len(t)), embedding)
-    g = bound.gain(t) * _scale_gradient(output.view_as(x), 1 / odds)
+    output = flow.dynamics.output(x, t, _embed(flow, context, len(t)))
+    g = bound.gain(t) * _scale_gradient(output, 1 / odds)
     excess = importance[:, 0] * bound.excess(g, noise, target, t)
     return flow.source.log_prob(data) - excess.reshape(-1, len(data)).mean(0)
 
@@ -44,10 +43,10 @@ def negative_cfm_loss(flow: Flow, data: Tensor, context: Tensor | None) -> Tenso
     noise, space = flow.source.sample(len(target)), flow.space
     if flow.coupling is not None:
         noise = noise[flow.coupling(space.inputs(noise), space.inputs(target))]
-    elif type(flow.source) is Source:  # as in the bound, a mirrored pair cancels much noise
-        noise = torch.cat([noise, space.mirror(noise, target)])
-        target, t = _tile(target, len(noise)), _tile(t, len(noise))
-    x, wanted = flow.path.point(space, noise, target, t)
+    # As in the bound, a mirrored pair cancels much of the noise.
+    mirrored = type(flow.source) is Source and flow.coupling is None
+    noise = torch.stack([noise, space.mirror(noise, target)] if mirrored else [noise])
+    x, wanted = flow.path.point(space, noise, target.expand_as(noise), t)
     velocity = space.velocity(x, flow.dynamics.output(x, t, _embed(flow, context, len(t))))
     return -(velocity - wanted).square().sum(-1).reshape(-1, len(data)).mean(0)
 

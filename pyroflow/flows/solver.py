@@ -1,7 +1,7 @@
 """ODE solves whose accuracy holds for every row, and that fail with a cause."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from pyroflow.checks import check_count, check_positive
 
 ADAPTIVE = ("dopri5", "dopri8", "bosh3")
 FIXED = ("euler", "midpoint", "heun3", "rk4")
+MAX_DENSITY_CHANGE = 0.1  # nats
 
 
 class SolverError(RuntimeError):
@@ -24,7 +25,8 @@ class Solver:
     Args:
         method: ``"dopri5"``, ``"dopri8"`` or ``"bosh3"``, which adapt their steps, or
             ``"euler"``, ``"midpoint"``, ``"heun3"`` or ``"rk4"``, which take ``steps``.
-        steps: The number of equal steps of a fixed-grid method.
+        steps: The number of equal steps of a fixed-grid method. A density is solved a second
+            time on half as many, and raises :class:`SolverError` if it moves by over 0.1 nat.
         tolerance: An adaptive method's error per step, relative and absolute, for every entry
             of every row. The default is 1e-4 in float32 and 1e-7 in float64.
         max_evaluations: An adaptive method raises :class:`SolverError` past this many.
@@ -82,6 +84,22 @@ class Solver:
                 "dtype": y.dtype,
             },
         )[-1]
+
+    def check_converged(self, log_prob: Tensor, solve: Callable[["Solver"], Tensor]) -> None:
+        """Raise unless ``log_prob`` is near its limit, judging by ``solve`` on another grid.
+
+        A grid that is too coarse gives a number that is no density, and that training exploits.
+        """
+        if self.steps is None or not log_prob.numel():
+            return
+        steps = self.steps // 2 or 2
+        with torch.no_grad():
+            change = (solve(replace(self, steps=steps)) - log_prob).nan_to_num().abs().max()
+        if change > MAX_DENSITY_CHANGE:
+            raise SolverError(
+                f"A log density has not converged: it differs by {change:.2g} nats between {steps} "
+                f"and {self.steps} steps of {self.method!r}. Take more, or use Solver()."
+            )
 
 
 def _worst_entry(error: Tensor) -> Tensor:

@@ -16,8 +16,9 @@ from pyroflow.rows import take_rows
 from pyroflow.training.fit import History, fit
 
 BATCH_SIZE = 256
+DEPTH = 6
 MAX_DEEP_DIMENSION = 64
-MAX_STEPS = 40_000
+MAX_STEPS = 30_000
 
 
 def validation_size(rows: int) -> int:
@@ -58,7 +59,8 @@ class FittedDensity(nn.Module):
     ) -> History:
         """Fit the flow. ``training`` and ``validation`` are pairs of values and context."""
         rows, untrained = len(training[0]), copy.deepcopy(self.flow.state_dict())
-        steps = steps or min(MAX_STEPS, round(150 * math.sqrt(rows)))
+        # Flows on curved spaces learn more slowly, having no Gaussian to start from.
+        steps = steps or min(MAX_STEPS, round((400 if self.base is None else 150) * rows**0.5))
         epochs = math.ceil(steps / math.ceil(rows / BATCH_SIZE))
         held_out = self._for_flow(*validation)
         history = fit(
@@ -67,7 +69,7 @@ class FittedDensity(nn.Module):
             validation=held_out,
             epochs=epochs,
             batch_size=BATCH_SIZE,
-            learning_rate=2e-3,
+            learning_rate=3e-3,
             validate_every=max(1, epochs // (50 if self.flow.has_bound else 15)),
             patience=10 if self.flow.has_bound else 4,
             progress=progress,
@@ -120,14 +122,14 @@ def _default_flow(space: Manifold, context: Any, encoder: nn.Module | None) -> F
     # Late times set the fine detail, so they are drawn more often: 1 - t is a power of a uniform.
     options: dict[str, Any] = {"time_distribution": Kumaraswamy(1.0, 1 / 2 if flat else 1 / 3)}
     if not flat and space.dimension <= 2:
-        sizes = {"outputs": space.num_fields, "depth": 4, "max_frequency": 300.0}
+        sizes = {"outputs": space.num_fields, "depth": DEPTH, "max_frequency": 100.0}
         options["field"] = DenseField(space.num_inputs, **sizes)  # type: ignore[arg-type]
     deep = space.dimension <= MAX_DEEP_DIMENSION
     shape = 0 if context is None else tuple(context)
     flow = Flow(
         space,
         shape,
-        depth=4 if deep else 2,
+        depth=DEPTH if deep else 2,
         hidden=128 if deep else 256,
         encoder=encoder,
         **options,

@@ -1,6 +1,7 @@
 """The default network of a flow, whose trace needs no autograd."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,13 +81,17 @@ class DenseField(Field):
         return None if self.of_context is None else self.of_context(context)
 
     def forward(self, x: Tensor, t: Tensor, embedding: Tensor | None) -> Tensor:
-        return self._evaluate(x, t, embedding, None)[0]
+        return self._on_rows(x, t, embedding, None)[0]
+
+    def stacked(self, x: Tensor, t: Tensor, embedding: Tensor | None) -> Tensor:
+        output, _ = self._evaluate(x.reshape(*x.shape[:2], -1), t, embedding, None)
+        return output.view(x.shape) if self.flat else output
 
     def with_trace(
         self, x: Tensor, t: Tensor, embedding: Tensor | None, directions: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         slopes: list[Tensor] = []
-        output, skip = self._evaluate(x, t, embedding, slopes)
+        output, skip = self._on_rows(x, t, embedding, slopes)
         first, last = self.first.weight, self.last.weight
         if self.closed_form:
             loops = first @ last
@@ -99,6 +104,10 @@ class DenseField(Field):
             tangents = torch.addcmul(tangents, layer(tangents), slope[:, None])
         return output, tangents.flatten(1) @ last.flatten() + skip
 
+    def _on_rows(self, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | float]:
+        output, skip = self._evaluate(x.reshape(len(x), self.first.in_features), *rest)
+        return output.view(x.shape) if self.flat else output, skip
+
     def _evaluate(
         self, x: Tensor, t: Tensor, embedding: Tensor | None, slopes: list[Tensor] | None
     ) -> tuple[Tensor, Tensor | float]:
@@ -107,13 +116,12 @@ class DenseField(Field):
         if embedding is not None:
             modulation = modulation + (embedding[:1] if embedding.stride(0) == 0 else embedding)
         *hidden, gain, shift = modulation.split(self.sizes, -1)
-        rows = x.reshape(len(x), self.first.in_features)
-        h = self._first_layer(self.first(rows), hidden[0], hidden[1], t, slopes)
+        h = self._first_layer(self.first(x), hidden[0], hidden[1], t, slopes)
         for layer, a, b in zip(self.layers, hidden[2::2], hidden[3::2], strict=True):
             h = h + _activate(layer(h), a, b, slopes)
         if not self.flat:
             return self.last(h) + shift, 0.0
-        return (self.last(h) + torch.addcmul(shift, gain, rows)).view(x.shape), gain.sum(-1)
+        return self.last(h) + torch.addcmul(shift, gain, x), gain.sum(-1)
 
     def _first_layer(
         self, z: Tensor, gain: Tensor, shift: Tensor, t: Tensor, slopes: list[Tensor] | None
@@ -122,8 +130,8 @@ class DenseField(Field):
             return _activate(z, gain, shift, slopes)
         # Noise blurs a wave away while 1 - t exceeds its length; fading it keeps the ODE smooth.
         amplitude = gain[:, :waves] * torch.exp(-((1 - t) * self.frequencies).square() / 8)
-        phase = torch.addcmul(shift[:, :waves], z[:, :waves], self.frequencies)
-        rest = _activate(z[:, waves:], gain[:, waves:], shift[:, waves:], slopes)
+        phase = torch.addcmul(shift[:, :waves], z[..., :waves], self.frequencies)
+        rest = _activate(z[..., waves:], gain[:, waves:], shift[:, waves:], slopes)
         if slopes is not None:
             slopes[0] = torch.cat([amplitude * self.frequencies * phase.cos(), slopes[0]], -1)
         return torch.cat([amplitude * phase.sin(), rest], -1)

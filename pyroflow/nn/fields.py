@@ -29,6 +29,11 @@ class Field(nn.Module):
         """
         raise NotImplementedError
 
+    def stacked(self, x: Tensor, t: Tensor, embedding: Tensor | None) -> Tensor:
+        """:meth:`forward` on ``(k, n, ...)``: k points for each row of t and the embedding."""
+        embeddings = None if embedding is None else torch.cat([embedding] * len(x))
+        return self(x.flatten(0, 1), torch.cat([t] * len(x)), embeddings).unflatten(0, x.shape[:2])
+
     def units_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """``shape``, with 1 along any axis whose entries should be standardised together."""
         return shape
