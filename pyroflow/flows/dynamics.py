@@ -79,9 +79,12 @@ class Dynamics:
                 return end, self.source.log_prob(y) - integral
             return end, self.source.log_prob(end) + integral
 
-        end, log_prob = solve(self.solver)
-        self.solver.check_converged(log_prob, lambda solver: solve(solver)[1])
-        return end, log_prob
+        def joined(end: Tensor, log_prob: Tensor) -> Tensor:
+            return torch.cat([self.space.inputs(end), log_prob[:, None]], 1)
+
+        result = solve(self.solver)
+        self.solver.check_converged(joined(*result), lambda solver: joined(*solve(solver)))
+        return result
 
     def _form(self, t: Tensor) -> tuple[Tensor | float, Tensor | float]:
         """The ratio of x to the state, and of the velocity to the network's output."""

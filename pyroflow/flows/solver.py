@@ -11,7 +11,7 @@ from pyroflow.checks import check_count, check_positive
 
 ADAPTIVE = ("dopri5", "dopri8", "bosh3")
 FIXED = ("euler", "midpoint", "heun3", "rk4")
-MAX_DENSITY_CHANGE = 0.1  # nats
+MAX_CHANGE = 0.1  # in nats, and in standard deviations
 
 
 class SolverError(RuntimeError):
@@ -26,7 +26,7 @@ class Solver:
         method: ``"dopri5"``, ``"dopri8"`` or ``"bosh3"``, which adapt their steps, or
             ``"euler"``, ``"midpoint"``, ``"heun3"`` or ``"rk4"``, which take ``steps``.
         steps: The number of equal steps of a fixed-grid method. A density is solved a second
-            time on half as many, and raises :class:`SolverError` if it moves by over 0.1 nat.
+            time on half as many, and raises :class:`SolverError` if it moves by over 0.1.
         tolerance: An adaptive method's error per step, relative and absolute, for every entry
             of every row. The default is 1e-4 in float32 and 1e-7 in float64.
         max_evaluations: An adaptive method raises :class:`SolverError` past this many.
@@ -85,19 +85,19 @@ class Solver:
             },
         )[-1]
 
-    def check_converged(self, log_prob: Tensor, solve: Callable[["Solver"], Tensor]) -> None:
-        """Raise unless ``log_prob`` is near its limit, judging by ``solve`` on another grid.
+    def check_converged(self, result: Tensor, solve: Callable[["Solver"], Tensor]) -> None:
+        """Raise unless a fixed grid's ``result`` is about what ``solve`` gives on another grid.
 
         A grid that is too coarse gives a number that is no density, and that training exploits.
         """
-        if self.steps is None or not log_prob.numel():
+        if self.steps is None or not result.numel():
             return
         steps = self.steps // 2 or 2
         with torch.no_grad():
-            change = (solve(replace(self, steps=steps)) - log_prob).nan_to_num().abs().max()
-        if change > MAX_DENSITY_CHANGE:
+            change = (solve(replace(self, steps=steps)) - result).nan_to_num().abs().max()
+        if change > MAX_CHANGE:
             raise SolverError(
-                f"A log density has not converged: it differs by {change:.2g} nats between {steps} "
+                f"A density has not converged: its solve moves by {change:.2g} between {steps} "
                 f"and {self.steps} steps of {self.method!r}. Take more, or use Solver()."
             )
 

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, silu
+from torch.nn.functional import group_norm, interpolate, silu
 
 from pyroflow.checks import check_count
 from pyroflow.nn.fields import Field, clock
@@ -68,7 +68,7 @@ class ConvField(Field):
         for narrow, block, film in zip(self.narrow, self.up[1:], films[4:], strict=True):
             finer = skips.pop()
             h = block(interpolate(narrow(h), finer.shape[-2:]) + finer, film)
-        return self.leave(h) + self.skip * gain * x
+        return self.leave(group_norm(h, 1)) + self.skip * gain * x
 
 
 class _Block(nn.Module):
@@ -79,4 +79,5 @@ class _Block(nn.Module):
 
     def forward(self, h: Tensor, film: Tensor) -> Tensor:
         gain, shift = film.chunk(2, 1)
-        return h + self.second(silu(torch.addcmul(shift, self.first(silu(h)), 1 + gain)))
+        inner = group_norm(self.first(silu(group_norm(h, 1))), 1)
+        return h + self.second(silu(torch.addcmul(shift, inner, 1 + gain)))
