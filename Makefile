@@ -11,7 +11,7 @@ quickstart: $(VENV)/.installed
 test: lint pytest
 
 pytest: $(VENV)/.installed
-	MPLBACKEND=agg $(BIN)/pytest
+	MPLBACKEND=agg OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""A convolutional flow as the decoder of a VAE on dequantised MNIST: its bound, and a picture."""
+"""A VAE on dequantised MNIST, with a flow prior and a convolutional flow decoder."""
 
 import argparse
 import math
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import torch
 from common import RESULTS, record
 
@@ -19,11 +18,12 @@ class VAE(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = pf.nn.NormalHead(LATENTS, context=784, hidden=(256,))
+        self.prior = pf.Flow(LATENTS)
         self.decoder = pf.Flow(SHAPE, LATENTS, field=pf.nn.ConvField(SHAPE, LATENTS))
 
     def model(self, x):
         with pyro.plate("images", len(x)):
-            z = pyro.sample("z", dist.Normal(x.new_zeros(LATENTS), 1).to_event(1))
+            z = pyro.sample("z", self.prior())
             pyro.sample("x", self.decoder(z), obs=x)
 
     def guide(self, x):
@@ -46,15 +46,15 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     mnist, vae = np.load(options.data / "mnist.npz"), VAE().to(options.device)
     train, test = (dequantised(mnist[part], options.device) for part in ("x_train", "x_test"))
-    history = pf.fit(vae, train, epochs=options.epochs, batch_size=options.batch_size, progress=False)
+    history = pf.fit(
+        vae, train, epochs=options.epochs, batch_size=options.batch_size, progress=False
+    )
 
     print("Training loss per image:", [round(loss) for loss in history.loss])
     with torch.no_grad():
         model, elbo = pf.matching(vae.model), pyro.infer.Trace_ELBO()
         nats = sum(elbo.loss(model, vae.guide, batch) for batch in test.split(200)) / test.numel()
-        z = torch.cat(
-            [torch.randn(20, LATENTS).to(test), vae.encoder(test[:10].flatten(1)).sample()]
-        )
+        z = torch.cat([vae.prior().sample((20,)), vae.encoder(test[:10].flatten(1)).sample()])
         drawn = vae.decoder(z).sample()
     rows = torch.cat([drawn[:20], test[:10], drawn[20:]]).clamp(0, 1).view(4, 10, 28, 28)
     ax = pf.plot_images(rows)

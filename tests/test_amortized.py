@@ -161,3 +161,52 @@ def test_models_that_cannot_be_simulated_are_refused(guide):
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_scalar_deterministic_output_and_runs_that_pyro_would_reject():
+    def simulator():
+        theta = pyro.sample("theta", dist.Normal(2, 1))
+        pyro.deterministic("x", pyro.sample("noisy", dist.Normal(theta.sqrt() ** 2, 0.1)))
+
+    guide = amortize(simulator, observed=["x"], latents=["theta"], steps=10)
+    theta = guide.sample(observation={"x": 3.0})["theta"]
+    assert [theta.mean().item(), theta.std().item()] == pytest.approx([2.99, 0.1], abs=0.02)
+
+
+def test_changed_covariates_are_noticed_behind_discrete_data():
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0, 2))
+        with pyro.plate("data", 10):
+            pyro.sample("y", dist.Bernoulli(logits=slope * x), obs=y)
+
+    x, y = torch.linspace(-2, 2, 10), torch.ones(10)
+    with pytest.raises(ValueError, match="change the model itself"):
+        amortize(model, x, y, steps=1, num_simulations=100).sample(1.1 * x, y)
+
+
+def test_items_that_are_alike_in_most_runs_only_keep_their_order():
+    def model(y):
+        slope, on = pyro.sample("slope", dist.Normal(0, 1)), pyro.sample("on", dist.Bernoulli(0.05))
+        with pyro.plate("data", 4):
+            pyro.sample("y", dist.Normal(on * slope * torch.arange(4), 1), obs=y)
+
+    guide = amortize(model, torch.ones(4), latents=["slope"], steps=1, num_simulations=100)
+    assert guide.simulator.items == 0
+
+
+def test_models_whose_simulations_would_mislead_are_refused():
+    def bounded(y):
+        inner = pyro.sample("inner", dist.Uniform(0, pyro.sample("top", dist.Uniform(1, 10))))
+        pyro.sample("y", dist.Normal(inner, 1), obs=y)
+
+    def sums_over_draws(y):
+        theta = pyro.sample("theta", dist.Normal(torch.zeros(2), 1).to_event(1))
+        pyro.sample("y", dist.Normal(theta.sum(), 1), obs=y)
+
+    for call, message in (
+        (lambda: amortize(bounded, torch.ones(()), latents=["inner"]), "support of 'inner'"),
+        (lambda: amortize(sums_over_draws, torch.ones(())), "does not broadcast"),
+        (lambda: amortize(bounded, torch.ones(10)), r"pyro\.plate"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -186,3 +186,36 @@ def test_errors_name_their_cause_and_a_failed_fit_leaves_nothing(rng):
             call()
     with pytest.raises(NotFittedError):
         model.predict(x)
+
+
+def test_the_moments_reach_into_the_models_tail(rng):
+    model = quick(pf.FlowRegressor).fit(rng.normal(size=(2000, 1)), rng.lognormal(0, 1.5, 2000))
+    mean, std = model.predict([[0.0]], return_std=True)
+    y = np.sinh(np.linspace(-11, 11, 4001))
+    mass = np.exp(model.log_prob(np.zeros((len(y), 1)), y)) * np.gradient(y)
+    assert mean.item() == pytest.approx(mass @ y, rel=0.03)
+    assert std.item() == pytest.approx(np.sqrt(mass @ (y - mass @ y) ** 2), rel=0.1)
+
+
+@pytest.mark.parametrize("rows", [8, 200])
+def test_a_flat_factor_of_a_curved_space_keeps_its_units(rng, rows):
+    x = np.stack([rng.uniform(-3.14, 3.14, 500), 1.7e9 + 20 * rng.normal(size=500)], 1)
+    density = quick(pf.FlowDensity, pf.Product(pf.Torus(1), pf.Euclidean(1)), steps=1).fit(x[:rows])
+    assert density.score(x) == pytest.approx(
+        -np.log(2 * np.pi) - stats.norm(0, 20).entropy(), abs=0.5
+    )
+
+
+def test_numbers_and_dates_in_disguise_stay_numbers(rng):
+    y = rng.permutation(100).astype(float)
+    days = pd.Timestamp("2020") + pd.to_timedelta(y, "D")
+    for X in (
+        [[value, "a"] for value in y],
+        pd.DataFrame({"day": days.date}),
+        pd.DataFrame({"day": days.to_period("D")}),
+        pd.DataFrame({"text": y.astype(str)}),
+    ):
+        assert quick(pf.FlowRegressor, steps=1).fit(X, y).score(X[:9], y[:9]) > 0.999
+    numbered, targets = pd.DataFrame({0: y, 1: y % 7}), pd.DataFrame({"a": y, "b": y % 7})
+    model = quick(pf.FlowRegressor, steps=1).fit(numbered, targets)
+    assert model.score(numbered[[1, 0]][:9], targets[["b", "a"]][:9]) > 0.999

@@ -317,3 +317,9 @@ def test_an_autoguide_handles_a_positive_flow_prior():
 def test_errors_name_their_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("support", [constraints.unit_interval, constraints.nonnegative])
+def test_data_on_the_boundary_of_the_support_are_refused(support):
+    with pytest.raises(ValueError, match="boundary"):
+        train(pf.Flow(1, support=support).model, no_guide, torch.tensor([[0.0], [0.5]]))

@@ -1,5 +1,6 @@
 import math
 
+import pyro
 import pytest
 import roma
 import torch
@@ -158,3 +159,38 @@ def test_a_point_off_the_manifold_is_refused(space, point, remedy):
     for call in (flow().log_prob, flow().encode, lambda x: train(flow.model, no_guide, x)):
         with pytest.raises(ValueError, match=f"points off .*{remedy}"):
             call(point[None])
+
+
+@every_space
+def test_the_chart_for_autoguides_and_nuts_keeps_the_sources_mass(space):
+    d = pf.Flow(space, hidden=2).double()()
+    chart, wide = torch.distributions.biject_to(d.support), torch.distributions.Cauchy(0.0, 1.0)
+    free = wide.sample((100_000, space.dimension)).double()
+    x = chart(free)
+    assert torch.allclose(chart.inv(x)[:20], free[:20], rtol=1e-5)
+    log_density = space.noise_log_prob(x.flatten(1)) + chart.log_abs_det_jacobian(free, x)
+    ratio = (log_density - wide.log_prob(free).sum(-1)).exp()
+    assert ratio.mean().item() == pytest.approx(1, abs=0.1)
+
+
+def test_a_flow_on_the_sphere_is_a_prior_under_an_autoguide():
+    flow = pf.Flow(pf.Sphere(), hidden=2).requires_grad_(False)
+
+    def model():  # a uniform prior and this likelihood give a von Mises-Fisher posterior
+        with pyro.plate("copies", 100):
+            pyro.factor("data", 20 * pyro.sample("x", flow())[..., 2])
+
+    guide = pyro.infer.autoguide.AutoNormal(model)
+    svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 0.02}), pyro.infer.Trace_ELBO())
+    for _ in range(100):
+        svi.step()
+    height = torch.cat([guide()["x"][:, 2] for _ in range(20)])
+    assert height.mean().item() == pytest.approx(1 - 1 / 20, abs=0.01)
+
+
+def test_a_source_that_wraps_around_the_torus_is_refused():
+    with pytest.raises(ValueError, match="wrap around"):
+        pf.Flow(pf.Torus(1), source=torch.distributions.Uniform(0, math.tau))
+    source = torch.distributions.VonMises(3.0, 2.0)
+    d = pf.Flow(pf.Torus(1), source=source)()
+    assert torch.allclose(d.log_prob(torch.tensor([4.0])), source.log_prob(torch.tensor(4.0)))

@@ -21,7 +21,7 @@ from pyroflow.rows import blocks, take_rows
 
 MIN_ROWS = 5
 BLOCK_DRAWS = 2**16
-MOMENT_DRAWS = 64
+MOMENT_DRAWS = 128
 QUANTILE_DRAWS = 512
 
 
@@ -209,11 +209,27 @@ class FlowRegressor(RegressorMixin, _FlowEstimator):
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean of y, and if asked its standard deviation, from 64 evenly spread draws."""
-        mean, std = self._summarize(
-            X, MOMENT_DRAWS, lambda y: torch.stack([y.mean(0), y.std(0, correction=0)])
-        )
+        """The mean of y, and if asked its standard deviation, by quadrature over the noise."""
+        check_is_fitted(self)
+        # Points from a wider Normal, weighted back, reach tails that hold 1 row in 100,000.
+        width = 1 + 0.7 / self.density_.flow.space.size**0.5
+        noise = width * self._even_noise(MOMENT_DRAWS)
+        weights = (-0.5 * (1 - width**-2) * noise.square().sum(-1)).softmax(0)[:, None]
+        # With the noise's moments made exact, so are those of a Gaussian.
+        noise = noise - (weights * noise).sum(0)
+        noise = noise @ torch.linalg.cholesky(noise.T @ (weights * noise)).inverse().T
+
+        def moments(y: Tensor) -> Tensor:
+            mean = (weights[..., None] * y).sum(0)
+            return torch.stack([mean, (weights[..., None] * (y - mean).square()).sum(0).sqrt()])
+
+        mean, std = self._over_rows(X, noise, moments)
         return (mean, std) if return_std else mean
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R^2 of :meth:`predict`."""
+        check_is_fitted(self)
+        return super().score(X, self._in_order(y), sample_weight)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval that holds each target with probability ``level``."""
@@ -222,10 +238,10 @@ class FlowRegressor(RegressorMixin, _FlowEstimator):
             raise ValueError(f"level is {level}. Pass a probability between 0 and 1, such as 0.9.")
         ends = torch.tensor([1 - level, 1 + level], dtype=torch.float64) / 2
         if self.density_.flow.space.size == 1:  # the flow is then increasing, and carries quantiles
-            low, high = self._over_rows(X, torch.special.ndtri(ends).view(2, 1, 1), lambda y: y)
+            low, high = self._over_rows(X, torch.special.ndtri(ends).view(2, 1), lambda y: y)
         else:
-            draws = max(QUANTILE_DRAWS, 2 ** int(np.ceil(np.log2(20 / (1 - level)))))
-            low, high = self._summarize(X, draws, lambda y: y.quantile(ends, 0))
+            noise = self._even_noise(max(QUANTILE_DRAWS, round(20 / (1 - level))))
+            low, high = self._over_rows(X, noise, lambda y: y.quantile(ends, 0))
         return low, high
 
     @torch.no_grad()
@@ -241,20 +257,19 @@ class FlowRegressor(RegressorMixin, _FlowEstimator):
         noise = self._noise((check_count("n_samples", n_samples), len(context)), random_state)
         return self._shaped(self._decode(noise, context))
 
-    def _summarize(self, X: Any, draws: int, summary: Callable[[Tensor], Tensor]) -> np.ndarray:
-        check_is_fitted(self)
+    def _even_noise(self, draws: int) -> Tensor:
+        """At least ``draws`` standard Normal points, spread evenly."""
         size = self.density_.flow.space.size
-        draws = max(draws, 2 ** int(np.ceil(np.log2(4 * size))))
+        draws = 2 ** int(np.ceil(np.log2(max(draws, 8 * size))))
         uniform = torch.quasirandom.SobolEngine(size).draw(draws, dtype=torch.float64)
-        noise = torch.special.ndtri(uniform + 0.5 / draws)
-        # With the noise's moments made exact, so are those of a Gaussian.
-        root = torch.linalg.cholesky(noise.T @ noise / draws)
-        return self._over_rows(X, (noise @ root.inverse().T)[:, None], summary)
+        return torch.special.ndtri(uniform + 0.5 / draws)
 
     def _over_rows(self, X: Any, noise: Tensor, summary: Callable[[Tensor], Tensor]) -> np.ndarray:
         context = self._context(X)
         parts = blocks(len(context), max(1, BLOCK_DRAWS // len(noise)))
-        return self._shaped(torch.cat([summary(self._decode(noise, context[p])) for p in parts], 1))
+        return self._shaped(
+            torch.cat([summary(self._decode(noise[:, None], context[p])) for p in parts], 1)
+        )
 
     def _shaped(self, values: Tensor) -> np.ndarray:
         return values.reshape(values.shape[:2] + self.target_shape_).numpy()
@@ -262,10 +277,12 @@ class FlowRegressor(RegressorMixin, _FlowEstimator):
     def _context(self, X: Any) -> Tensor:
         return torch.tensor(self.table_.transform(checked_table(self, X, reset=False)))
 
+    def _in_order(self, y: Any) -> Any:
+        named = self.target_names_ and set(getattr(y, "columns", ())) == set(self.target_names_)
+        return y[self.target_names_] if named else y
+
     def _pair(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
-        if self.target_names_ and set(getattr(y, "columns", ())) == set(self.target_names_):
-            y = y[self.target_names_]
-        context, y = self._context(X), _numbers(y)
+        context, y = self._context(X), _numbers(self._in_order(y))
         if len(y) != len(context):
             raise ValueError(
                 f"y has {len(y)} rows but X has {len(context)}. Pass one for each row."

@@ -11,17 +11,20 @@ from sklearn.utils.validation import check_array, validate_data
 
 MAX_CATEGORIES = 64
 MIN_CATEGORY_ROWS = 3
+_TIMES = "date", "datetime", "period"
 
 
 def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1) -> Any:
     """``X`` with its named columns in the order of training, and their number checked."""
-    if not reset and hasattr(X, "columns") and hasattr(estimator, "feature_names_in_"):
-        names = list(estimator.feature_names_in_)
+    if reset:  # scikit-learn's own record leaves out names that are not strings
+        estimator.columns_ = list(getattr(X, "columns", []))
+    elif hasattr(X, "columns") and (names := estimator.columns_):
         if missing := [name for name in names if name not in X.columns]:
             raise ValueError(f"X lacks the columns {missing}. Pass all that it was fitted on.")
         X = X[names]
     if not isinstance(X, pd.DataFrame):
-        options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": min_rows}
+        dtype = object if isinstance(X, list | tuple) else None  # or numbers would become text
+        options = {"dtype": dtype, "ensure_all_finite": False, "ensure_min_samples": min_rows}
         array = check_array(X, estimator=estimator, input_name="X", **options)
         X = X if hasattr(X, "columns") else array
     elif len(X) < min_rows:
@@ -65,10 +68,18 @@ class TableEncoder:
 def _is_numeric(column: pd.Series) -> bool:
     kind = pd.api.types.infer_dtype(column, skipna=True)
     numbers = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
-    return kind in numbers or column.dtype.kind in "mM"
+    if kind in numbers + _TIMES or column.dtype.kind in "mM":
+        return True
+    present = column.dropna().astype(object)  # too many to be categories, and numbers as text?
+    parsed = pd.to_numeric(present, errors="coerce")
+    return present.nunique() > MAX_CATEGORIES and bool(parsed.notna().all())
 
 
 def _as_numbers(name: Any, column: pd.Series) -> np.ndarray:
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.to_timestamp()
+    elif pd.api.types.infer_dtype(column, skipna=True) in _TIMES:
+        column = pd.to_datetime(column, utc=True)
     if column.dtype.kind == "M":
         column = column - pd.Timestamp(0, tz=column.dt.tz)
     if column.dtype.kind == "m":

@@ -15,7 +15,8 @@ from pyroflow.checks import check_trailing
 from pyroflow.flows import bound
 from pyroflow.flows.guards import refuse_importance_weighting
 from pyroflow.flows.sources import check_points
-from pyroflow.geometry.manifold import Euclidean, Manifold
+from pyroflow.geometry.manifold import Euclidean
+from pyroflow.geometry.support import OnManifold
 from pyroflow.modes import evaluating, is_predicting
 from pyroflow.rows import blocks
 
@@ -46,7 +47,7 @@ class FlowDistribution(TorchDistribution):
     def support(self) -> constraints.Constraint:
         if isinstance(self.flow.space, Euclidean):
             return constraints.independent(constraints.real, self.event_dim)
-        return _OnManifold(self.flow.space)
+        return OnManifold(self.flow.space)
 
     def expand(self, batch_shape: Any, _instance: object = None) -> Self:
         new = copy.copy(self)
@@ -61,6 +62,8 @@ class FlowDistribution(TorchDistribution):
 
     def __call__(self, sample_shape: Any = ()) -> Tensor:
         # pyro.sample draws through this method. In a guide the draw's density is needed next.
+        if not self.has_rsample:
+            return self.sample(sample_shape)
         exact = self.flow.trace == "exact" and self.flow.why_no_density() is None
         if not (exact and torch.is_grad_enabled()) or is_predicting():
             return self.rsample(sample_shape)
@@ -72,7 +75,11 @@ class FlowDistribution(TorchDistribution):
 
     def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
         """Draws and their log densities, from one solve."""
-        y, log_prob = self._carry_density(self._noise(sample_shape), forward=True)
+        return self.decode_and_log_prob(self._to_points(self._noise(sample_shape), 0.0))
+
+    def decode_and_log_prob(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """:meth:`decode`, and the log density of its result, from one solve."""
+        y, log_prob = self._carry_density(self._to_state("noise", noise, 0.0), forward=True)
         return self._to_points(y, self.time), log_prob
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -215,14 +222,3 @@ class FlowDistribution(TorchDistribution):
     def _to_points(self, y: Tensor, t: float) -> Tensor:
         loc, scale = self._units(t)
         return loc + scale * y.reshape(y.shape[:-1] + self.event_shape)
-
-
-class _OnManifold(constraints.Constraint):
-    def __init__(self, space: Manifold) -> None:
-        self.space, self.event_dim = space, len(space.shape)
-
-    def check(self, value: Tensor) -> Tensor:
-        return self.space.contains(value.flatten(-self.event_dim))
-
-    def __repr__(self) -> str:
-        return repr(self.space)

@@ -1,6 +1,7 @@
 """The effect handler that trains a model's flows without solving their ODEs."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -167,16 +168,34 @@ def _learn_units(site: Any) -> None:
     if settled or not any(weight.requires_grad for weight in flow.parameters()):
         return
     mask = torch.as_tensor(True if site["mask"] is None else site["mask"], device=value.device)
+    given = value
     while distribution is not matched:
         if isinstance(distribution, MaskedDistribution):
             mask = mask & distribution._mask
         for transform in reversed(getattr(distribution, "transforms", ())):
-            value = transform.inv(value)
+            given, value = value, transform.inv(value)
         inner = distribution.base_dist
         mask = mask[(..., *[None] * (len(distribution.event_shape) - len(inner.event_shape)))]
         distribution = inner
+    if flow.support is not None:
+        _check_interior(site["name"], given, value, mask, flow)
     value = matched._broadcast("value", value)
     mask = mask.expand(value.shape[: value.dim() - matched.event_dim])
     flow.units.observe(value[mask])
     if context_units is not None:
         context_units.observe(context.expand(mask.shape + flow.context_shape)[mask])
+
+
+def _check_interior(name: str, given: Tensor, free: Tensor, mask: Tensor, flow: Flow) -> None:
+    """Transforms clamp a value on the boundary, which makes it a huge outlier."""
+    given = (
+        given[mask.expand(given.shape[: given.dim() - len(flow.shape)])] if mask.dim() else given
+    )
+    bounds = (getattr(flow.support, side, math.inf) for side in ("lower_bound", "upper_bound"))
+    if any((given == bound).any() for bound in bounds) or (
+        given.isfinite().all() and not free.isfinite().all()
+    ):
+        raise ValueError(
+            f"Site {name!r} has values on or past the boundary of {flow.support}, where a flow has "
+            "no density. Add noise to rounded values, or model the boundary's mass separately."
+        )

@@ -60,6 +60,11 @@ class _DistributionSource(Source):
             torch.manual_seed(0)
             draws = self.distribution.sample((1024,))
         check_points("source", draws, space)
+        if (space.project(draws.reshape(1024, -1)) - draws.reshape(1024, -1)).abs().max() > 0.1:
+            raise ValueError(
+                f"source is {distribution!r}, whose draws wrap around {space!r}, so its density "
+                "is not theirs. Pass one over angles from -pi to pi, such as VonMises."
+            )
         self.example = draws[0]
         # Quantiles stand in for the mean and deviation, which a heavy tail may not have.
         self.units.observe(draws.sort(0).values[[162, 861]]).settle()

@@ -6,7 +6,7 @@ from typing import Any
 import roma
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize, one_hot, pad
 
 from pyroflow.checks import check_count
 from pyroflow.geometry.manifold import TOLERANCE, Manifold
@@ -66,6 +66,13 @@ class Sphere(_Compact):
     def spreading(self, x: Tensor, weights: Tensor) -> Tensor:
         return -self.dimension * _dot(self.project(x), weights)[..., 0]
 
+    def from_chart(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        stretch = 2 / (1 + _dot(free, free))  # stereographic
+        return torch.cat([stretch * free, stretch - 1], -1), self.dimension * stretch[..., 0].log()
+
+    def to_chart(self, x: Tensor) -> Tensor:
+        return x[..., :-1] / (1 + x[..., -1:])
+
     def __repr__(self) -> str:
         return f"Sphere({self.dimension})"
 
@@ -98,6 +105,12 @@ class Torus(_Compact):
 
     def directions(self, x: Tensor) -> Tensor:
         return torch.cat([torch.diag_embed(-x.sin()), torch.diag_embed(x.cos())], -1)
+
+    def from_chart(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        return 2 * free.atan(), (2 / (1 + free.square())).log().sum(-1)
+
+    def to_chart(self, x: Tensor) -> Tensor:
+        return (x / 2).tan()
 
     def __repr__(self) -> str:
         return f"Torus({self.dimension})"
@@ -137,6 +150,15 @@ class Rotations(_Compact):
 
     def directions(self, x: Tensor) -> Tensor:
         return self.velocity(x.unsqueeze(-2), torch.eye(3, dtype=x.dtype, device=x.device))
+
+    def from_chart(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        quaternion = normalize(pad(free, (0, 1), value=1.0), dim=-1)  # Rodrigues' parameters
+        log_volume = math.log(8) + 4 * quaternion[..., -1].log()
+        return roma.unitquat_to_rotmat(quaternion).flatten(-2), log_volume
+
+    def to_chart(self, x: Tensor) -> Tensor:
+        quaternion = roma.rotmat_to_unitquat(_matrix(x))
+        return quaternion[..., :3] / quaternion[..., 3:]
 
     def __repr__(self) -> str:
         return "Rotations()"

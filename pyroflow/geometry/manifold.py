@@ -61,6 +61,14 @@ class Manifold(ABC):
     def directions(self, x: Tensor) -> Tensor:
         """``(..., num_fields, num_inputs)``: the derivative of ``inputs`` along each field."""
 
+    @abstractmethod
+    def from_chart(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        """Map ``(..., dimension)`` one to one onto almost all points; also the log volume."""
+
+    @abstractmethod
+    def to_chart(self, x: Tensor) -> Tensor:
+        """The inverse of :meth:`from_chart`."""
+
     def mirror(self, noise: Tensor, data: Tensor) -> Tensor:
         """A draw of the default source that is as likely as ``noise``, from the opposite side."""
         return self.geodesic(noise, data, data.new_full((*data.shape[:-1], 1), 2.0))[0]
@@ -114,6 +122,12 @@ class Euclidean(Manifold):
 
     def directions(self, x: Tensor) -> Tensor:
         return torch.diag_embed(torch.ones_like(x))
+
+    def from_chart(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        return free, free.new_zeros(free.shape[:-1])
+
+    def to_chart(self, x: Tensor) -> Tensor:
+        return x
 
     def mirror(self, noise: Tensor, data: Tensor) -> Tensor:
         return -noise

@@ -69,6 +69,14 @@ class Product(Manifold):
         paths = [f.geodesic(a, b, share.unsqueeze(-1)) for f, a, b in self._each(start, ends)]
         return _flat([x for x, _ in paths]), _flat([velocity for _, velocity in paths])
 
+    def from_chart(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        parts = zip(self.factors, self._split(free, "dimension"), strict=True)
+        points, log_volumes = zip(*(f.from_chart(part) for f, part in parts), strict=True)
+        return _flat(list(points)), torch.cat(log_volumes, -1).sum(-1)
+
+    def to_chart(self, x: Tensor) -> Tensor:
+        return _flat([f.to_chart(part) for f, part in self._each(x)])
+
     def mirror(self, noise: Tensor, data: Tensor) -> Tensor:
         return _flat([f.mirror(*pair) for f, *pair in self._each(noise, self._split(data, "size"))])
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pyroflow.checks import check_count
 from pyroflow.inference.density import FittedDensity, validation_size
-from pyroflow.inference.importance import MAX_PARETO_K, WeightedDraws
+from pyroflow.inference.importance import MAX_PARETO_K, WeightedDraws, defensive_noise
 from pyroflow.inference.simulation import Assign, Simulator
 from pyroflow.module import Module
 from pyroflow.nn.networks import SetEncoder
@@ -52,7 +52,8 @@ def amortize(
         encoder: Summarises the standardised observations: ``(n, C)``, or ``(n, items, C)`` if the
             model observes one plate of identically distributed items. The default for such a
             plate is a :class:`~pyroflow.nn.SetEncoder`.
-        steps: The most training steps; the default grows with the root of ``num_simulations``.
+        steps: The most training steps, rounded up to whole epochs. The default grows with the
+            root of ``num_simulations``.
         progress: Whether to show a progress bar.
     """
     check_count("num_simulations", num_simulations, MIN_SIMULATIONS)
@@ -138,12 +139,17 @@ class AmortizedGuide(Module):
         check_count("num_samples", num_samples, 25)
         arguments = self._arguments(args, kwargs)
         context = self.simulator.observation(arguments, observation)
-        residuals, log_q = self.density.given(context[0]).rsample_and_log_prob((num_samples,))
+        flow = self.density.given(context[0])
+        noise, widening = defensive_noise(num_samples, flow.event_shape[0])
+        residuals, log_q = flow.decode_and_log_prob(noise.to(context))
+        log_q = log_q + widening.to(log_q)
         vectors, log_volume = self.density.to_values(residuals, context)
         given = {name: torch.as_tensor(value) for name, value in (observation or {}).items()}
         model = poutine.condition(self.simulator.model, given)
         samples, log_p = self._run(model, vectors, arguments, score=True)
-        draws = WeightedDraws(samples, log_p + log_volume - log_q)
+        draws = WeightedDraws(
+            samples, (log_p + log_volume - log_q).nan_to_num(-torch.inf, neginf=-torch.inf)
+        )
         if draws.pareto_k > MAX_PARETO_K:
             warnings.warn(
                 f"Pareto k is {draws.pareto_k:.2f}, so the weights cannot correct the guide for "
@@ -157,6 +163,7 @@ class AmortizedGuide(Module):
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (args, kwargs) if args or kwargs else self.simulator.arguments
 
+    @pyro.validation_enabled(False)  # a draw that the model cannot take gets no weight
     def _run(
         self, model: Callable[..., Any], vectors: Tensor, arguments: Any, *, score: bool
     ) -> tuple[dict[str, Tensor], Tensor]:

@@ -12,6 +12,7 @@ from pyroflow.flows.flow import Flow
 from pyroflow.geometry.manifold import Euclidean, Manifold
 from pyroflow.inference.gaussian import LinearGaussian, Tails
 from pyroflow.nn.dense_field import DenseField
+from pyroflow.nn.standardizer import Standardizer
 from pyroflow.rows import take_rows
 from pyroflow.training.fit import History, fit
 
@@ -47,10 +48,12 @@ class FittedDensity(nn.Module):
         encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.base = None
+        self.base: LinearGaussian | _FlatUnits
         if space is None or isinstance(space, Euclidean):
             self.base = LinearGaussian.best(values, _pooled(context))
             space = Euclidean(values.shape[1])
+        else:
+            self.base = _FlatUnits(values, space)
         self.context_tails = None if context is None else Tails(context.flatten(0, -2), True)
         self.flow = _default_flow(space, None if context is None else context.shape[1:], encoder)
 
@@ -60,7 +63,7 @@ class FittedDensity(nn.Module):
         """Fit the flow. ``training`` and ``validation`` are pairs of values and context."""
         rows, untrained = len(training[0]), copy.deepcopy(self.flow.state_dict())
         # Flows on curved spaces learn more slowly, having no Gaussian to start from.
-        steps = steps or min(MAX_STEPS, round((400 if self.base is None else 150) * rows**0.5))
+        steps = steps or min(MAX_STEPS, round((150 if self.flow.has_bound else 400) * rows**0.5))
         epochs = math.ceil(steps / math.ceil(rows / BATCH_SIZE))
         held_out = self._for_flow(*validation)
         history = fit(
@@ -69,7 +72,7 @@ class FittedDensity(nn.Module):
             validation=held_out,
             epochs=epochs,
             batch_size=BATCH_SIZE,
-            learning_rate=3e-3,
+            learning_rate=3e-3 if self.flow.has_bound else 1.5e-3,
             validate_every=max(1, epochs // (50 if self.flow.has_bound else 15)),
             patience=10 if self.flow.has_bound else 4,
             progress=progress,
@@ -91,26 +94,36 @@ class FittedDensity(nn.Module):
         return self.flow(self._standardized(context))
 
     def log_prob(self, values: Tensor, context: Tensor | None) -> Tensor:
-        if self.base is None:
-            return self.given(context).log_prob(values).double()
         residuals, log_volume = self.base.to_residuals(values, _pooled(context))
-        return self.given(context).log_prob(residuals) - log_volume
+        return self.given(context).log_prob(residuals).double() - log_volume
 
     def to_values(self, residuals: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
         """Draws of :meth:`given` in the data's units, and the log volume that this adds."""
-        if self.base is None:
-            return residuals.double(), residuals.new_zeros(())
         return self.base.to_values(residuals, _pooled(context))
 
     def _for_flow(self, values: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if self.base is not None:
-            values, _ = self.base.to_residuals(values, _pooled(context), jitter=True)
+        values, _ = self.base.to_residuals(values, _pooled(context), jitter=True)
         return values.to(self.flow.units.loc), self._standardized(context)
 
     def _standardized(self, context: Tensor | None) -> Tensor | None:
         if self.context_tails is None:
             return None
         return self.context_tails(context).to(self.flow.units.loc)
+
+
+class _FlatUnits(nn.Module):
+    """The Gaussian's stand-in on a curved space: it standardises any flat coordinates."""
+
+    def __init__(self, values: Tensor, space: Manifold) -> None:
+        super().__init__()
+        flat = space.flat_coordinates().view(space.shape)
+        self.units = Standardizer(*space.shape, only=flat).double().observe(values)
+
+    def to_residuals(self, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.units(values), self.units.scale.log().sum()
+
+    def to_values(self, residuals: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return self.units.inverse(residuals), self.units.scale.log().sum()
 
 
 def _pooled(context: Tensor | None) -> Tensor | None:
@@ -134,8 +147,7 @@ def _default_flow(space: Manifold, context: Any, encoder: nn.Module | None) -> F
         encoder=encoder,
         **options,
     )
-    if flat:
-        flow.units.settle()
+    flow.units.settle()
     if flow.context_units is not None:
         flow.context_units.settle()
     return flow

@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import torch
+from pyro.distributions import MultivariateStudentT, Normal
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 MAX_PARETO_K = 0.7
+WIDE_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,20 @@ class WeightedDraws:
         """Draws of equal weight, taken with replacement."""
         chosen = self.log_weights.softmax(0).multinomial(count, replacement=True)
         return {name: values[chosen] for name, values in self.samples.items()}
+
+
+def defensive_noise(count: int, size: int) -> tuple[Tensor, Tensor]:
+    """Mostly N(0, I), partly Student-t; and the log of that mixture's density over N(0, I)'s.
+
+    A flow's tails are Gaussian, and lighter than many a posterior's, which would leave the
+    weights with no variance.
+    """
+    normal = Normal(torch.zeros(size), 1).to_event(1)
+    wide = MultivariateStudentT(5.0, torch.zeros(size), torch.eye(size))
+    chosen = torch.rand(count, 1) < WIDE_SHARE
+    noise = torch.where(chosen, wide.sample((count,)), normal.sample((count,)))
+    ratio = wide.log_prob(noise) - normal.log_prob(noise) + math.log(WIDE_SHARE)
+    return noise, ratio.logaddexp(torch.tensor(math.log(1 - WIDE_SHARE)))
 
 
 def pareto_k(log_weights: Tensor) -> float:

@@ -7,18 +7,22 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Delta, Unit
+from pyro.distributions import Delta
 from pyro.distributions.util import sum_rightmost
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
+from pyroflow.inference.site_checks import are_exchangeable, check_sites, log_density
 from pyroflow.modes import evaluating_all
 from pyroflow.rows import blocks
-from pyroflow.training.layout import sample_sites
+from pyroflow.training.layout import is_data, sample_sites
 
 PARALLEL_DRAWS = 2048
+EXCHANGEABILITY_RUNS = 200
+FINGERPRINT_RUNS = 4
 
 
 class Simulator:
@@ -37,39 +41,41 @@ class Simulator:
         parallel: bool,
     ) -> None:
         self.model, self.arguments, self.parallel = model, arguments, parallel
-        sites = self.seeded_run(arguments)
-        were_data = [name for name, site in sites.items() if site["infer"].get("was_observed")]
-        were_data = [name for name in were_data if not sites[name]["infer"].get("_deterministic")]
+        sites = self.seeded_run(arguments, 0)
+        were_data = [name for name, site in sites.items() if "was_observed" in site["infer"]]
         self.observed = were_data if observed is None else list(observed)
         free = [
-            n
-            for n, s in sites.items()
-            if "was_observed" not in s["infer"] and n not in self.observed
+            n for n, s in sites.items() if not (s["is_observed"] or n in were_data + self.observed)
         ]
         self.latents = free if latents is None else list(latents)
-        _check_sites(sites, self.latents, self.observed, free)
-        self.depth = max(
-            [0] + [-f.dim for s in sites.values() for f in s["cond_indep_stack"] if f.dim]
-        )
+        check_sites(sites, self.latents, self.observed, free)
+        dims = [frame.dim for site in sites.values() for frame in site["cond_indep_stack"]]
+        self.depth = -min(filter(None, dims), default=0)
         self.shapes = {name: sites[name]["value"].shape for name in self.latents + self.observed}
         self.sizes = [_unconstrain(sites[name]).numel() for name in self.latents]
         self.dtype = sites[self.latents[0]]["value"].dtype
-        self.items = _exchangeable_items(sites, self.latents, self.observed)
-        example = self._simulated(sites)
-        repeatable = torch.equal(example, self._simulated(self.seeded_run(arguments)))
-        self.example = example if repeatable else None
+        # A draw can look exchangeable by chance, as when an effect is switched off.
+        runs = (self.seeded_run(arguments, seed) for seed in range(EXCHANGEABILITY_RUNS))
+        alike = all(are_exchangeable(run, self.latents, self.observed) for run in runs)
+        self.items = sites[self.observed[0]]["fn"].batch_shape.numel() if alike else 0
+        self._check_supports(sites)
+        if parallel:
+            self._check_broadcasts()
+        example = self._fingerprint(arguments)
+        self.example = example if _same(example, self._fingerprint(arguments)) else None
 
-    def seeded_run(self, arguments: Any) -> dict[str, Any]:
-        """The sites of one simulation, always from the same noise."""
+    def seeded_run(self, arguments: Any, seed: int, draws: int = 0) -> dict[str, Any]:
+        """The sites of a simulation, always from the same noise."""
         with torch.random.fork_rng():
-            torch.manual_seed(0)
-            return self.run(poutine.uncondition(self.model), arguments)
+            torch.manual_seed(seed)
+            return self.run(_Simulate()(self.model), arguments, draws)
 
     def run(self, model: Callable[..., Any], arguments: Any, draws: int = 0) -> dict[str, Any]:
         """The sites of one run out of the caller's sight, or of so many ``draws`` side by side."""
         if draws:
             model = pyro.plate("draws", draws, dim=-self.depth - 1)(model)
-        with torch.no_grad(), poutine.block(), evaluating_all():
+        # Without validation, a run that goes wrong gives NaN and can be dropped.
+        with torch.no_grad(), poutine.block(), evaluating_all(), pyro.validation_enabled(False):
             return sample_sites(poutine.trace(model).get_trace(*arguments[0], **arguments[1]))
 
     def groups(self, count: int) -> Iterable[tuple[slice, int]]:
@@ -81,30 +87,22 @@ class Simulator:
         """Latents ``(count, D)`` and observations as a context, in float64."""
         latents, contexts = [], []
         for _, draws in self.groups(count):
-            sites = self.run(poutine.uncondition(self.model), self.arguments, draws)
+            sites = self.run(_Simulate()(self.model), self.arguments, draws)
             parts = [_unconstrain(sites[name]).reshape(draws or 1, -1) for name in self.latents]
             latents.append(torch.cat(parts, 1))
             contexts.append(self._context([sites[n]["value"] for n in self.observed], draws or 1))
-        if latents[0].shape[1] != sum(self.sizes):
-            raise ValueError("The model does not broadcast over draws. Pass parallel=False.")
         return torch.cat(latents).double(), torch.cat(contexts)
 
     def observation(self, arguments: Any, given: Mapping[str, Any] | None = None) -> Tensor:
         """What the model observes when called so, or else ``given``, as one row of context."""
-        sites = self.seeded_run(arguments)
-        simulated = self._simulated(sites)
-        if self.example is not None and not (
-            simulated.shape == self.example.shape
-            and simulated.allclose(self.example, equal_nan=True)
-        ):
+        if self.example is not None and not _same(self.example, self._fingerprint(arguments)):
             raise ValueError(
                 "These arguments change the model itself: its covariates, sizes or parameters. "
                 "The guide is amortised over the observed values only, so call pf.amortize again."
             )
-        values = []
+        sites, values = self.seeded_run(arguments, 0), []
         for name in self.observed:
-            infer = sites[name]["infer"]
-            value = None if infer.get("_deterministic") else infer.get("obs")
+            value = sites[name]["infer"].get("obs")
             if (value := (given or {}).get(name, value)) is None:
                 raise ValueError(
                     f"The model does not observe {name!r} here. Pass its value to the model, or "
@@ -119,10 +117,40 @@ class Simulator:
             values.append(value)
         return self._context(values, 1)
 
-    def _simulated(self, sites: dict[str, Any]) -> Tensor:
-        return torch.cat(
-            [sites[n]["value"].flatten().double() for n in self.latents + self.observed]
-        )
+    def _fingerprint(self, arguments: Any) -> Tensor:
+        """Values and densities of a few simulations, which change when the model does."""
+        runs = (self.seeded_run(arguments, seed) for seed in range(FINGERPRINT_RUNS))
+        parts = [p for run in runs for s in run.values() for p in (s["value"], log_density(s))]
+        return torch.cat([part.flatten().double().cpu() for part in parts])
+
+    def _check_supports(self, sites: dict[str, Any]) -> None:
+        vector = torch.cat([_unconstrain(sites[name]).flatten() for name in self.latents])
+        assign = Assign(self, vector, as_guide=False)
+        with torch.random.fork_rng():
+            torch.manual_seed(1)
+            self.run(assign(self.model), self.arguments)
+        for name in self.latents:
+            if not _same(assign.values[name], sites[name]["value"]):
+                raise ValueError(
+                    f"The support of {name!r} depends on a site that is not in latents. Add it."
+                )
+
+    def _check_broadcasts(self) -> None:
+        """Raise unless the last of three draws side by side is as it would be alone."""
+        alone, together = (self.seeded_run(self.arguments, 0, draws) for draws in (0, 3))
+        inferred = self.latents + self.observed
+        sound = all(together[n]["value"].numel() == 3 * alone[n]["value"].numel() for n in inferred)
+        random = [name for name, site in alone.items() if not site["is_observed"]]
+        if sound:
+            last = {n: together[n]["value"][-1].reshape(alone[n]["value"].shape) for n in random}
+            alone = self.run(poutine.condition(self.model, last), self.arguments)
+            pairs = ((log_density(together[n])[-1], log_density(alone[n])) for n in random)
+            sound = all(_same(ours.flatten(), theirs.flatten()) for ours, theirs in pairs)
+        if not sound:
+            raise ValueError(
+                "The model does not broadcast over draws. Index and sum from the right, as in "
+                "theta[..., 0], or pass parallel=False."
+            )
 
     def _context(self, values: list[Tensor], draws: int) -> Tensor:
         flat = torch.cat([value.double().reshape(draws, -1) for value in values], 1)
@@ -173,47 +201,11 @@ def _unconstrain(site: Any) -> Tensor:
     return biject_to(site["fn"].support).inv(site["value"])
 
 
-def _check_sites(
-    sites: dict[str, Any], latents: list[str], observed: list[str], free: list[str]
-) -> None:
-    if not observed or not set(observed) <= set(sites):
-        raise ValueError(
-            f"observed is {observed}, and the model has sites {list(sites)}. Pass example data "
-            "for it to observe, or name the sites in observed=."
-        )
-    if not latents or not set(latents) <= set(free):
-        raise ValueError(f"latents is {latents}. Name some of the unobserved sites: {free}.")
-    for name, site in sites.items():
-        masked = site["mask"] is not None or hasattr(site["fn"], "_mask")
-        reweighted = (masked or (torch.as_tensor(site["scale"]) != 1).any()) and not site[
-            "infer"
-        ].get("_deterministic")
-        if reweighted or isinstance(site["fn"], Unit):
-            raise ValueError(
-                f"Site {name!r} is a factor, or is masked, scaled or subsampled, so simulating the "
-                "model would not follow its density. Write it as a plain sample site."
-            )
-        if name in latents and getattr(site["fn"].support, "is_discrete", False):
-            raise ValueError(
-                f"Site {name!r} is discrete, which a flow cannot be. Leave it out of latents=, "
-                "and it is integrated out."
-            )
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.allclose(b, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
-def _exchangeable_items(sites: dict[str, Any], latents: list[str], observed: list[str]) -> int:
-    """How many items the one observed site has, if they are independent and alike; else 0."""
-    site = sites[observed[0]]
-    plates = {frame.name for frame in site["cond_indep_stack"] if frame.vectorized}
-    shared = {frame.name for name in latents for frame in sites[name]["cond_indep_stack"]}
-    if len(observed) > 1 or not plates or plates & shared or site["infer"].get("_deterministic"):
-        return 0
-    distribution = site["fn"]
-    items = site["value"].reshape(-1, *distribution.event_shape)
-    for item in items[:3]:
-        try:
-            log_prob = distribution.log_prob(item.expand(distribution.shape())).flatten()
-        except (NotImplementedError, ValueError):  # no density, or supports that differ
-            return 0
-        if not log_prob.allclose(log_prob[0], rtol=1e-5, atol=1e-6):
-            return 0
-    return len(items) if len(items) > 1 else 0
+class _Simulate(UnconditionMessenger):
+    def _pyro_sample(self, msg: Any) -> None:
+        if is_data(msg):
+            super()._pyro_sample(msg)

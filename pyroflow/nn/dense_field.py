@@ -128,8 +128,8 @@ class DenseField(Field):
     ) -> Tensor:
         if not (waves := len(self.frequencies)):
             return _activate(z, gain, shift, slopes)
-        # Noise blurs a wave away while 1 - t exceeds its length; fading it keeps the ODE smooth.
-        amplitude = gain[:, :waves] * torch.exp(-((1 - t) * self.frequencies).square() / 8)
+        # Noise blurs a wave away while 1 - t is near its length; fading it keeps the ODE smooth.
+        amplitude = gain[:, :waves] * torch.exp(-((1 - t) * self.frequencies).square() / 32)
         phase = torch.addcmul(shift[:, :waves], z[..., :waves], self.frequencies)
         rest = _activate(z[..., waves:], gain[:, waves:], shift[:, waves:], slopes)
         if slopes is not None:
