@@ -26,7 +26,7 @@ from pyroflow.processes.reference import split_reference
 from pyroflow.training.fit import History, fit
 
 if TYPE_CHECKING:
-    from pyroflow.estimators.flows import FlowDensity, FlowRegressor
+    from pyroflow.estimators import FlowDensity, FlowRegressor
 
 __all__ = [
     "FNP",
@@ -68,5 +68,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The estimators load on first use, since scikit-learn is slow to import."""
     if name in ("FlowDensity", "FlowRegressor"):
-        return getattr(importlib.import_module("pyroflow.estimators.flows"), name)
+        return getattr(importlib.import_module("pyroflow.estimators"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,6 @@
 """The effect handler that trains a model's flows without solving their ODEs."""
 
 import copy
-import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,6 +15,7 @@ from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.flow import Flow
 from pyroflow.flows.guards import is_scoring_guide, refuse_importance_weighting
 from pyroflow.flows.objectives import matching_bound, negative_cfm_loss
+from pyroflow.flows.units import learn_units
 from pyroflow.modes import is_predicting
 
 P = ParamSpec("P")
@@ -112,7 +112,7 @@ class _Matching(Messenger):
             if not matched.flow.has_bound:
                 self._check_fits_data(msg, matched.context)
             if torch.is_grad_enabled():
-                _learn_units(msg)
+                learn_units(msg, matched)
         if not (msg["is_observed"] or site_is_subsample(msg)):
             self.latents[msg["name"]] = getattr(msg["value"], "requires_grad", False)
 
@@ -152,50 +152,3 @@ def with_flow_as(kind: type[FlowDistribution], distribution: Any) -> Any:
     wrapper = copy.copy(distribution)
     wrapper.base_dist = with_flow_as(kind, distribution.base_dist)
     return wrapper
-
-
-def _learn_units(site: Any) -> None:
-    """Show the flow's standardizers what is data at this site: unmasked, and with no gradient."""
-    distribution, value = site["fn"], site["value"]
-    matched = innermost(distribution)
-    flow, context, context_units = matched.flow, matched.context, matched.flow.context_units
-    # A latent moves as it trains, so its first values say nothing of its scale.
-    if not site["is_observed"] or value.requires_grad:
-        flow.units.settle()
-    if context_units is not None and context.requires_grad:
-        context_units.settle()
-    settled = all(units.settled for units in (flow.units, context_units) if units is not None)
-    if settled or not any(weight.requires_grad for weight in flow.parameters()):
-        return
-    mask = torch.as_tensor(True if site["mask"] is None else site["mask"], device=value.device)
-    given = value
-    while distribution is not matched:
-        if isinstance(distribution, MaskedDistribution):
-            mask = mask & distribution._mask
-        for transform in reversed(getattr(distribution, "transforms", ())):
-            given, value = value, transform.inv(value)
-        inner = distribution.base_dist
-        mask = mask[(..., *[None] * (len(distribution.event_shape) - len(inner.event_shape)))]
-        distribution = inner
-    if flow.support is not None:
-        _check_interior(site["name"], given, value, mask, flow)
-    value = matched._broadcast("value", value)
-    mask = mask.expand(value.shape[: value.dim() - matched.event_dim])
-    flow.units.observe(value[mask])
-    if context_units is not None:
-        context_units.observe(context.expand(mask.shape + flow.context_shape)[mask])
-
-
-def _check_interior(name: str, given: Tensor, free: Tensor, mask: Tensor, flow: Flow) -> None:
-    """Transforms clamp a value on the boundary, which makes it a huge outlier."""
-    given = (
-        given[mask.expand(given.shape[: given.dim() - len(flow.shape)])] if mask.dim() else given
-    )
-    bounds = (getattr(flow.support, side, math.inf) for side in ("lower_bound", "upper_bound"))
-    if any((given == bound).any() for bound in bounds) or (
-        given.isfinite().all() and not free.isfinite().all()
-    ):
-        raise ValueError(
-            f"Site {name!r} has values on or past the boundary of {flow.support}, where a flow has "
-            "no density. Add noise to rounded values, or model the boundary's mass separately."
-        )

@@ -20,6 +20,8 @@ BATCH_SIZE = 256
 DEPTH = 6
 MAX_DEEP_DIMENSION = 64
 MAX_STEPS = 30_000
+# Nats. A flow that memorises fails badly on rare rows, which few validation rows may not include.
+UNSEEN_LOSS = 10.0
 
 
 def validation_size(rows: int) -> int:
@@ -30,7 +32,7 @@ def validation_size(rows: int) -> int:
 class FittedDensity(nn.Module):
     """p(values | context): the best linear Gaussian, and a flow over its residuals.
 
-    The flow is kept only if it beats that Gaussian on the validation rows. On a curved space the
+    The flow is kept only if it clearly beats that Gaussian on the validation rows. On a curved space the
     source takes the Gaussian's place.
 
     Args:
@@ -77,13 +79,13 @@ class FittedDensity(nn.Module):
             patience=10 if self.flow.has_bound else 4,
             progress=progress,
         )
-        x, context = take_rows(held_out, slice(500))
+        x, context = take_rows(held_out, slice(max(500, 16_000 // self.flow.space.dimension)))
         with torch.no_grad():
             trained = copy.deepcopy(self.flow.state_dict())
             gain = self.flow(context).log_prob(x)
             self.flow.load_state_dict(untrained)
             gain -= self.flow(context).log_prob(x)
-        if len(gain) > 1 and gain.mean() > gain.std() / math.sqrt(len(gain)):
+        if len(gain) > 1 and gain.sum() > 2 * gain.std() * math.sqrt(len(gain)) + UNSEEN_LOSS:
             self.flow.load_state_dict(trained)
         else:
             history.best_epoch = 0

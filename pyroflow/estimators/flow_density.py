@@ -1,0 +1,97 @@
+"""Density estimation with a flow."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import DensityMixin
+from sklearn.utils.validation import check_array, check_is_fitted
+from torch import Tensor
+
+from pyroflow.checks import check_count, check_trailing
+from pyroflow.estimators.flow_estimator import MIN_ROWS, FlowEstimator
+from pyroflow.estimators.tables import checked_table
+from pyroflow.flows.sources import check_points
+from pyroflow.geometry.manifold import Euclidean, Manifold
+
+
+class FlowDensity(DensityMixin, FlowEstimator):
+    """The density of continuous data, in their own units, by flow matching.
+
+    It starts from the best Gaussian, and keeps the flow only if that does better on validation
+    rows, so that few rows are not memorised.
+
+    Args:
+        manifold: Where the rows lie, such as ``pf.Sphere()`` for unit vectors; flat by default.
+        max_steps: The most training steps. The default is 150 times the root of the number of
+            rows (400 on a curved space), up to 30,000.
+        random_state: Seeds ``fit`` and ``sample``.
+        verbose: Whether to show a progress bar.
+
+    Attributes:
+        density_: The fitted Gaussian and flow.
+        history_: The training curves; ``best_epoch`` is 0 if the flow was not kept.
+    """
+
+    def __init__(
+        self,
+        manifold: Manifold | None = None,
+        *,
+        max_steps: int | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.manifold = manifold
+        self.max_steps = max_steps
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, X_val: Any = None) -> Self:
+        """Fit to rows ``X``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
+        with self._fitting():
+            if not isinstance(self.manifold, Manifold | None):
+                raise TypeError(f"manifold is {self.manifold!r}. Pass one such as pf.Sphere().")
+            rows = self._points(X, reset=True), None
+            held_out = None if X_val is None else (self._points(X_val), None)
+            self._train(rows, held_out, groups, self.manifold)
+        return self
+
+    @torch.no_grad()
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Each row's log density."""
+        check_is_fitted(self)
+        return self.density_.log_prob(self._points(X), None).numpy()
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log density of the rows."""
+        return float(self.score_samples(X).mean())
+
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
+        """New rows. ``random_state`` defaults to the estimator's."""
+        check_is_fitted(self)
+        draws = self._decode(
+            self._noise((check_count("n_samples", n_samples),), random_state), None
+        )
+        return draws.reshape(n_samples, *(self.manifold.shape if self.manifold else (-1,))).numpy()
+
+    def _points(self, X: Any, *, reset: bool = False) -> Tensor:
+        space = self.manifold
+        if space is not None and np.ndim(X) > 2:
+            X = check_trailing("X", torch.as_tensor(np.array(X)), space.shape).flatten(1).numpy()
+        X = checked_table(self, X, reset=reset, min_rows=MIN_ROWS if reset else 1)
+        if text := [
+            name for name, kind in getattr(X, "dtypes", {}).items() if kind.kind not in "biuf"
+        ]:
+            raise ValueError(
+                f"Columns {text} of X are not numbers, and have no density. Drop them."
+            )
+        points = torch.tensor(check_array(X, dtype=np.float64, order="C", input_name="X"))
+        if space is None:
+            return points
+        if points.shape[1] != space.size:
+            raise ValueError(
+                f"X has {points.shape[1]} columns, but points on {space!r} have shape "
+                f"{space.shape}. They must be {space.rule}."
+            )
+        check_points("X", points, space)
+        return points if isinstance(space, Euclidean) else points.view(-1, *space.shape)

@@ -1,0 +1,155 @@
+"""Probabilistic regression with a flow."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import RegressorMixin
+from sklearn.utils.validation import check_array, check_is_fitted
+from torch import Tensor
+
+from pyroflow.checks import check_count
+from pyroflow.estimators.flow_estimator import MIN_ROWS, FlowEstimator
+from pyroflow.estimators.tables import TableEncoder, checked_table
+from pyroflow.rows import blocks
+
+BLOCK_DRAWS = 2**16
+MOMENT_DRAWS = 128
+QUANTILE_DRAWS = 512
+
+
+class FlowRegressor(RegressorMixin, FlowEstimator):
+    """The whole distribution of one or several targets given X, by conditional flow matching.
+
+    It suits targets that are skewed, multimodal or dependent on each other. It starts from the
+    best linear Gaussian model, and keeps the flow only if that does better on validation rows.
+    X may have text, categories, dates and gaps. It models noise, not lack of knowledge: intervals
+    do not widen far from the training rows.
+
+    Args:
+        max_steps: The most training steps. The default is 150 times the root of the number of
+            rows, up to 30,000.
+        random_state: Seeds ``fit`` and ``sample``.
+        verbose: Whether to show a progress bar.
+
+    Attributes:
+        density_: The fitted Gaussian and flow.
+        history_: The training curves; ``best_epoch`` is 0 if the flow was not kept.
+    """
+
+    def __init__(
+        self, *, max_steps: int | None = None, random_state: Any = None, verbose: bool = False
+    ) -> None:
+        self.max_steps = max_steps
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self, X: Any, y: Any, *, groups: Any = None, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Fit to ``X`` and ``y``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
+        with self._fitting():
+            if y is None:
+                raise ValueError("FlowRegressor requires y to be passed, but the target y is None.")
+            if (X_val is None) != (y_val is None):
+                raise ValueError("Only one of X_val and y_val is given. Pass both.")
+            self.table_ = TableEncoder().fit(checked_table(self, X, reset=True, min_rows=MIN_ROWS))
+            self.target_shape_ = _numbers(y).shape[1:]
+            self.target_names_ = list(getattr(y, "columns", []))
+            held_out = None if X_val is None else self._pair(X_val, y_val)
+            self._train(self._pair(X, y), held_out, groups)
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean of y, and if asked its standard deviation, by quadrature over the noise."""
+        check_is_fitted(self)
+        # Points from a wider Normal, weighted back, reach tails that hold 1 row in 100,000.
+        width = 1 + 0.7 / self.density_.flow.space.size**0.5
+        noise = width * self._even_noise(MOMENT_DRAWS)
+        weights = (-0.5 * (1 - width**-2) * noise.square().sum(-1)).softmax(0)[:, None]
+        # With the noise's moments made exact, so are those of a Gaussian.
+        noise = noise - (weights * noise).sum(0)
+        noise = noise @ torch.linalg.cholesky(noise.T @ (weights * noise)).inverse().T
+
+        def moments(y: Tensor) -> Tensor:
+            mean = (weights[..., None] * y).sum(0)
+            return torch.stack([mean, (weights[..., None] * (y - mean).square()).sum(0).sqrt()])
+
+        mean, std = self._over_rows(X, noise, moments)
+        return (mean, std) if return_std else mean
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R^2 of :meth:`predict`."""
+        check_is_fitted(self)
+        return super().score(X, self._in_order(y), sample_weight)
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval that holds each target with probability ``level``."""
+        check_is_fitted(self)
+        if not 0 < level < 1:
+            raise ValueError(f"level is {level}. Pass a probability between 0 and 1, such as 0.9.")
+        ends = torch.tensor([1 - level, 1 + level], dtype=torch.float64) / 2
+        if self.density_.flow.space.size == 1:  # the flow is then increasing, and carries quantiles
+            low, high = self._over_rows(X, torch.special.ndtri(ends).view(2, 1), lambda y: y)
+        else:
+            noise = self._even_noise(max(QUANTILE_DRAWS, round(20 / (1 - level))))
+            low, high = self._over_rows(X, noise, lambda y: y.quantile(ends, 0))
+        return low, high
+
+    @torch.no_grad()
+    def log_prob(self, X: Any, y: Any) -> np.ndarray:
+        """Each row's log density of ``y``, jointly over the targets and in their units."""
+        check_is_fitted(self)
+        return self.density_.log_prob(*self._pair(X, y)).numpy()
+
+    def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
+        """Draws ``(n_samples, rows[, targets])``. ``random_state`` defaults to the estimator's."""
+        check_is_fitted(self)
+        context = self._context(X)
+        noise = self._noise((check_count("n_samples", n_samples), len(context)), random_state)
+        return self._shaped(self._decode(noise, context))
+
+    def _even_noise(self, draws: int) -> Tensor:
+        """At least ``draws`` standard Normal points, spread evenly."""
+        size = self.density_.flow.space.size
+        draws = 2 ** int(np.ceil(np.log2(max(draws, 8 * size))))
+        uniform = torch.quasirandom.SobolEngine(size).draw(draws, dtype=torch.float64)
+        return torch.special.ndtri(uniform + 0.5 / draws)
+
+    def _over_rows(self, X: Any, noise: Tensor, summary: Callable[[Tensor], Tensor]) -> np.ndarray:
+        context = self._context(X)
+        parts = blocks(len(context), max(1, BLOCK_DRAWS // len(noise)))
+        return self._shaped(
+            torch.cat([summary(self._decode(noise[:, None], context[p])) for p in parts], 1)
+        )
+
+    def _shaped(self, values: Tensor) -> np.ndarray:
+        return values.reshape(values.shape[:2] + self.target_shape_).numpy()
+
+    def _context(self, X: Any) -> Tensor:
+        return torch.tensor(self.table_.transform(checked_table(self, X, reset=False)))
+
+    def _in_order(self, y: Any) -> Any:
+        named = self.target_names_ and set(getattr(y, "columns", ())) == set(self.target_names_)
+        return y[self.target_names_] if named else y
+
+    def _pair(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
+        context, y = self._context(X), _numbers(self._in_order(y))
+        if len(y) != len(context):
+            raise ValueError(
+                f"y has {len(y)} rows but X has {len(context)}. Pass one for each row."
+            )
+        if y[0].size != np.prod(self.target_shape_):
+            raise ValueError(f"y has shape {y.shape}. Pass rows of shape {self.target_shape_}.")
+        return torch.tensor(y).reshape(len(y), -1), context
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _numbers(y: Any) -> np.ndarray:
+    return check_array(y, dtype=np.float64, order="C", ensure_2d=False, input_name="y")
