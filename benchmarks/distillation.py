@@ -1,9 +1,9 @@
-"""Distilled flows against their teachers: C2ST between their samples, and the time of a sample."""
+"""Distilled flows against their teachers: C2ST between their samples."""
 
 import argparse
 
 import torch
-from common import c2st, compare, record
+from common import c2st, record
 from mixtures import mixture
 
 import pyroflow as pf
@@ -21,10 +21,8 @@ if __name__ == "__main__":
         student = pf.distill(teacher, evaluations, progress=False)
         teacher.solver = pf.Solver("euler", evaluations)
         undistilled, teacher.solver = teacher().sample((10_000,)), pf.Solver()
-        flows = {"teacher": teacher, "student": student}
         result = {
             "c2st": round(c2st(reference, student().sample((10_000,))), 3),
             "c2st without distilling": round(c2st(reference, undistilled), 3),
-            **compare({name: lambda f=f: f().sample((10_000,)) for name, f in flows.items()}, 3),
         }
         record("distillation", f"{options.dimension} dimensions, {evaluations} evaluations", result)

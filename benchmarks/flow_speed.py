@@ -79,6 +79,10 @@ def measure(flow, task, points, rounds):
     on_grid = peers(flow)[task]["flow_matching"]
     work["pyroflow, rk4"] = lambda: run(flow, task, points, pf.Solver("rk4", 32))
     work["flow_matching, rk4"] = lambda: on_grid(points, steps=32)
+    if task == "sample":
+        student = copy.deepcopy(flow)  # untrained, which takes the same time
+        student.distilled_steps.fill_(4)
+        work["pyroflow, distilled"] = lambda: student().decode(points)
     return compare(work, rounds) | {"errors": {k: float(f"{e:.2g}") for k, e in errors.items()}}
 
 
