@@ -32,8 +32,8 @@ def validation_size(rows: int) -> int:
 class FittedDensity(nn.Module):
     """p(values | context): the best linear Gaussian, and a flow over its residuals.
 
-    The flow is kept only if it clearly beats that Gaussian on the validation rows. On a curved space the
-    source takes the Gaussian's place.
+    The flow is kept only if it clearly beats that Gaussian on the validation rows. On a curved
+    space the source takes the Gaussian's place.
 
     Args:
         values: ``(n, *space.shape)``, in float64, in random order.
