@@ -1,4 +1,4 @@
-"""A VAE on dequantised MNIST, with a flow prior and a convolutional flow decoder."""
+"""A VAE on dequantised MNIST, with a convolutional flow as its decoder."""
 
 import argparse
 import math
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pyro
+import pyro.distributions as dist
 import torch
 from common import RESULTS, record
 
@@ -18,12 +19,11 @@ class VAE(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = pf.nn.NormalHead(LATENTS, context=784, hidden=(256,))
-        self.prior = pf.Flow(LATENTS)
         self.decoder = pf.Flow(SHAPE, LATENTS, field=pf.nn.ConvField(SHAPE, LATENTS))
 
     def model(self, x):
         with pyro.plate("images", len(x)):
-            z = pyro.sample("z", self.prior())
+            z = pyro.sample("z", dist.Normal(x.new_zeros(LATENTS), 1).to_event(1))
             pyro.sample("x", self.decoder(z), obs=x)
 
     def guide(self, x):
@@ -39,8 +39,8 @@ def dequantised(pixels, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds mnist.npz")
-    parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--batch-size", type=int, default=24)
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     torch.manual_seed(0)
@@ -54,7 +54,9 @@ if __name__ == "__main__":
     with torch.no_grad():
         model, elbo = pf.matching(vae.model), pyro.infer.Trace_ELBO()
         nats = sum(elbo.loss(model, vae.guide, batch) for batch in test.split(200)) / test.numel()
-        z = torch.cat([vae.prior().sample((20,)), vae.encoder(test[:10].flatten(1)).sample()])
+        z = torch.cat(
+            [torch.randn(20, LATENTS).to(test), vae.encoder(test[:10].flatten(1)).sample()]
+        )
         drawn = vae.decoder(z).sample()
     rows = torch.cat([drawn[:20], test[:10], drawn[20:]]).clamp(0, 1).view(4, 10, 28, 28)
     ax = pf.plot_images(rows)
