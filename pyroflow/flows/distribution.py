@@ -104,7 +104,8 @@ class FlowDistribution(TorchDistribution):
         """Draws followed through ``times``: ``(len(times), *sample_shape, *batch, *event)``."""
         points, now = [self._to_points(self._noise(sample_shape), 0.0)], 0.0
         for t in times:
-            points.append(self.transport(points[-1], now, now := float(t)))
+            points.append(self.transport(points[-1], now, t))
+            now = t
         return torch.stack(points)[1:]
 
     def variations(self, x: Tensor, t: float, sample_shape: Any = ()) -> Tensor:

@@ -89,12 +89,6 @@ class Manifold(ABC):
         """``(size,)``: which coordinates may be shifted and scaled."""
         return torch.zeros(self.size, dtype=torch.bool)
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and repr(other) == repr(self)
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
-
 
 class Euclidean(Manifold):
     """Real tensors of some shape, with Lebesgue measure and a standard Normal source."""

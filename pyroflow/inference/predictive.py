@@ -1,5 +1,6 @@
 """Replicates of the observed data."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +45,7 @@ def replicate(
     def draw(first: Rows, draws: int) -> list[dict[str, Replicates]]:
         guide = held_out.trace(program.guide, first, draws)  # one set of global sites for all rows
         held_out.forget_rows(guide, sites=True)
-        model = poutine.replay(_Redraw(names)(program.model), guide)
+        model = poutine.replay(Redraw(lambda site: site["name"] in names)(program.model), guide)
         traces = (held_out.trace(model, batch, draws) for batch in batches)
         return [{name: by_row(found.nodes[name], draws) for name in names} for found in traces]
 
@@ -70,11 +71,13 @@ def replicate(
     }
 
 
-class _Redraw(UnconditionMessenger):
-    def __init__(self, names: list[str]) -> None:
+class Redraw(UnconditionMessenger):
+    """``poutine.uncondition``, for only the observed sites that ``which`` picks."""
+
+    def __init__(self, which: Callable[[Any], bool]) -> None:
         super().__init__()
-        self.names = names
+        self.which = which
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] in self.names:
+        if self.which(msg):
             super()._pyro_sample(msg)

@@ -10,11 +10,11 @@ from pyro import poutine
 from pyro.distributions import Delta
 from pyro.distributions.util import sum_rightmost
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
+from pyroflow.inference.predictive import Redraw
 from pyroflow.inference.site_checks import are_exchangeable, check_sites, log_density
 from pyroflow.modes import evaluating_all
 from pyroflow.rows import blocks
@@ -68,7 +68,7 @@ class Simulator:
         """The sites of a simulation, always from the same noise."""
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            return self.run(_Simulate()(self.model), arguments, draws)
+            return self.run(Redraw(is_data)(self.model), arguments, draws)
 
     def run(self, model: Callable[..., Any], arguments: Any, draws: int = 0) -> dict[str, Any]:
         """The sites of one run out of the caller's sight, or of so many ``draws`` side by side."""
@@ -87,7 +87,7 @@ class Simulator:
         """Latents ``(count, D)`` and observations as a context, in float64."""
         latents, contexts = [], []
         for _, draws in self.groups(count):
-            sites = self.run(_Simulate()(self.model), self.arguments, draws)
+            sites = self.run(Redraw(is_data)(self.model), self.arguments, draws)
             parts = [_unconstrain(sites[name]).reshape(draws or 1, -1) for name in self.latents]
             latents.append(torch.cat(parts, 1))
             contexts.append(self._context([sites[n]["value"] for n in self.observed], draws or 1))
@@ -203,9 +203,3 @@ def _unconstrain(site: Any) -> Tensor:
 
 def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.allclose(b, rtol=1e-3, atol=1e-5, equal_nan=True)
-
-
-class _Simulate(UnconditionMessenger):
-    def _pyro_sample(self, msg: Any) -> None:
-        if is_data(msg):
-            super()._pyro_sample(msg)
