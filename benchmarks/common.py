@@ -30,13 +30,19 @@ def compare(work, rounds):
     }
 
 
+def recorded(benchmark):
+    """The results in the benchmark's file."""
+    path = RESULTS / f"{benchmark}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 def record(benchmark, case, result, save=True):
     """Print one result, and put it in the benchmark's file."""
     print(case, json.dumps(result), flush=True)
     if save:
         path = RESULTS / f"{benchmark}.json"
         path.parent.mkdir(exist_ok=True)
-        results = (json.loads(path.read_text()) if path.exists() else {}) | {case: result}
+        results = recorded(benchmark) | {case: result}
         lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items()]
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -22,17 +22,22 @@ from pyroflow.module import Module
 from pyroflow.processes.fnp import FNP
 from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.functional import FunctionalProcess
+from pyroflow.processes.outcomes import Classes, Numbers
 from pyroflow.processes.reference import split_reference
+from pyroflow.processes.residual import ResidualFNP
 from pyroflow.training.fit import History, fit
 
 if TYPE_CHECKING:
-    from pyroflow.estimators import FlowDensity, FlowRegressor
+    from pyroflow.estimators import FlowDensity, FlowRegressor, FNPClassifier, FNPRegressor
 
 __all__ = [
     "FNP",
     "FPVAE",
     "AmortizedGuide",
+    "Classes",
     "Euclidean",
+    "FNPClassifier",
+    "FNPRegressor",
     "Flow",
     "FlowDensity",
     "FlowRegressor",
@@ -41,9 +46,11 @@ __all__ = [
     "LinearPath",
     "Manifold",
     "Module",
+    "Numbers",
     "OptimalTransport",
     "Path",
     "Product",
+    "ResidualFNP",
     "RigidFrames",
     "Rotations",
     "Solver",
@@ -67,6 +74,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The estimators load on first use, since scikit-learn is slow to import."""
-    if name in ("FlowDensity", "FlowRegressor"):
+    if name in ("FNPClassifier", "FNPRegressor", "FlowDensity", "FlowRegressor"):
         return getattr(importlib.import_module("pyroflow.estimators"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

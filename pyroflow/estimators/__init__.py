@@ -2,5 +2,7 @@
 
 from pyroflow.estimators.flow_density import FlowDensity
 from pyroflow.estimators.flow_regressor import FlowRegressor
+from pyroflow.estimators.fnp_classifier import FNPClassifier
+from pyroflow.estimators.fnp_regressor import FNPRegressor
 
-__all__ = ["FlowDensity", "FlowRegressor"]
+__all__ = ["FNPClassifier", "FNPRegressor", "FlowDensity", "FlowRegressor"]

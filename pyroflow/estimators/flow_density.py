@@ -9,7 +9,8 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_count, check_trailing
-from pyroflow.estimators.flow_estimator import MIN_ROWS, FlowEstimator
+from pyroflow.estimators.base import MIN_ROWS
+from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.tables import checked_table
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold

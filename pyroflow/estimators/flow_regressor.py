@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import RegressorMixin
-from sklearn.utils.validation import check_array, check_is_fitted
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_count
-from pyroflow.estimators.flow_estimator import MIN_ROWS, FlowEstimator
+from pyroflow.estimators.base import MIN_ROWS, NumericTargets, interval_ends
+from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.tables import TableEncoder, checked_table
 from pyroflow.rows import blocks
 
@@ -19,7 +19,7 @@ MOMENT_DRAWS = 128
 QUANTILE_DRAWS = 512
 
 
-class FlowRegressor(RegressorMixin, FlowEstimator):
+class FlowRegressor(NumericTargets, FlowEstimator):
     """The whole distribution of one or several targets given X, by conditional flow matching.
 
     It suits targets that are skewed, multimodal or dependent on each other. It starts from the
@@ -50,13 +50,9 @@ class FlowRegressor(RegressorMixin, FlowEstimator):
     ) -> Self:
         """Fit to ``X`` and ``y``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
         with self._fitting():
-            if y is None:
-                raise ValueError("FlowRegressor requires y to be passed, but the target y is None.")
-            if (X_val is None) != (y_val is None):
-                raise ValueError("Only one of X_val and y_val is given. Pass both.")
+            self._check_supervised(y, X_val, y_val)
             self.table_ = TableEncoder().fit(checked_table(self, X, reset=True, min_rows=MIN_ROWS))
-            self.target_shape_ = _numbers(y).shape[1:]
-            self.target_names_ = list(getattr(y, "columns", []))
+            self._learn_targets(y)
             held_out = None if X_val is None else self._pair(X_val, y_val)
             self._train(self._pair(X, y), held_out, groups)
         return self
@@ -79,17 +75,10 @@ class FlowRegressor(RegressorMixin, FlowEstimator):
         mean, std = self._over_rows(X, noise, moments)
         return (mean, std) if return_std else mean
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The R^2 of :meth:`predict`."""
-        check_is_fitted(self)
-        return super().score(X, self._in_order(y), sample_weight)
-
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval that holds each target with probability ``level``."""
         check_is_fitted(self)
-        if not 0 < level < 1:
-            raise ValueError(f"level is {level}. Pass a probability between 0 and 1, such as 0.9.")
-        ends = torch.tensor([1 - level, 1 + level], dtype=torch.float64) / 2
+        ends = interval_ends(level)
         if self.density_.flow.space.size == 1:  # the flow is then increasing, and carries quantiles
             low, high = self._over_rows(X, torch.special.ndtri(ends).view(2, 1), lambda y: y)
         else:
@@ -130,26 +119,11 @@ class FlowRegressor(RegressorMixin, FlowEstimator):
     def _context(self, X: Any) -> Tensor:
         return torch.tensor(self.table_.transform(checked_table(self, X, reset=False)))
 
-    def _in_order(self, y: Any) -> Any:
-        named = self.target_names_ and set(getattr(y, "columns", ())) == set(self.target_names_)
-        return y[self.target_names_] if named else y
-
     def _pair(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
-        context, y = self._context(X), _numbers(self._in_order(y))
-        if len(y) != len(context):
-            raise ValueError(
-                f"y has {len(y)} rows but X has {len(context)}. Pass one for each row."
-            )
-        if y[0].size != np.prod(self.target_shape_):
-            raise ValueError(f"y has shape {y.shape}. Pass rows of shape {self.target_shape_}.")
-        return torch.tensor(y).reshape(len(y), -1), context
+        context = self._context(X)
+        return torch.tensor(self._target_matrix(y, len(context))), context
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
-        tags.target_tags.multi_output = True
         return tags
-
-
-def _numbers(y: Any) -> np.ndarray:
-    return check_array(y, dtype=np.float64, order="C", ensure_2d=False, input_name="y")

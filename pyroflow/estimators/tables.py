@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.validation import check_array, validate_data
@@ -14,8 +13,11 @@ MIN_CATEGORY_ROWS = 3
 _TIMES = "date", "datetime", "period"
 
 
-def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1) -> Any:
-    """``X`` with its named columns in the order of training, and their number checked."""
+def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1, **allow: Any) -> Any:
+    """``X`` with its named columns in the order of training, and their number checked.
+
+    ``allow`` holds further options of scikit-learn's ``check_array``.
+    """
     if reset:  # scikit-learn's own record leaves out names that are not strings
         estimator.columns_ = list(getattr(X, "columns", []))
     elif hasattr(X, "columns") and (names := estimator.columns_):
@@ -25,7 +27,7 @@ def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1) -> 
     if not isinstance(X, pd.DataFrame):
         dtype = object if isinstance(X, list | tuple) else None  # or numbers would become text
         options = {"dtype": dtype, "ensure_all_finite": False, "ensure_min_samples": min_rows}
-        array = check_array(X, estimator=estimator, input_name="X", **options)
+        array = check_array(X, estimator=estimator, input_name="X", **options, **allow)
         X = X if hasattr(X, "columns") else array
     elif len(X) < min_rows:
         raise ValueError(f"X has {len(X)} sample(s). Pass at least {min_rows}.")
@@ -41,28 +43,52 @@ class TableEncoder:
     def fit(self, X: Any) -> "TableEncoder":
         table = pd.DataFrame(X).infer_objects()
         self.numeric = [_is_numeric(column) for _, column in table.items()]
-        categories = OneHotEncoder(
+        numbers, text = self._typed(X)
+        self.imputer = SimpleImputer(
+            strategy="median", add_indicator=True, keep_empty_features=True
+        )
+        self.categories = OneHotEncoder(
             handle_unknown="infrequent_if_exist",
             min_frequency=MIN_CATEGORY_ROWS,
             max_categories=MAX_CATEGORIES,
             sparse_output=False,
         )
-        numbers = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
-        mask = np.array(self.numeric)
-        steps = [("numbers", numbers, mask), ("categories", categories, ~mask)]
-        self.columns = ColumnTransformer(steps).fit(self._typed(X))
+        for step, part in (self.imputer, numbers), (self.categories, text):
+            if part.size:
+                step.set_output(transform="default").fit(part)
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
-        return np.asarray(self.columns.transform(self._typed(X)), dtype=np.float64)
+    def transform(self, X: Any, *, fill_new_gaps: bool = True) -> np.ndarray:
+        """Numbers, flags, categories. A gap in a column that had none has no flag, and may stay."""
+        numbers, text = self._typed(X)
+        parts = [self.categories.transform(text)] if text.size else []
+        if numbers.size:
+            parts.insert(0, self.imputer.transform(numbers))
+            if not fill_new_gaps:
+                new_gaps = np.isnan(numbers)
+                new_gaps[:, self.imputer.indicator_.features_] = False
+                parts[0][:, : numbers.shape[1]][new_gaps] = np.nan
+        return np.hstack(parts)
 
-    def _typed(self, X: Any) -> pd.DataFrame:
-        pairs = zip(pd.DataFrame(X).items(), self.numeric, strict=True)
-        columns = [
-            _as_numbers(name, column) if numeric else _as_text(column)
-            for (name, column), numeric in pairs
-        ]
-        return pd.DataFrame(dict(enumerate(columns)))
+    def _typed(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        if all(self.numeric):
+            return numeric_matrix(X), np.empty(0)
+        pairs = list(zip(pd.DataFrame(X).items(), self.numeric, strict=True))
+        numbers = [_as_numbers(name, column) for (name, column), numeric in pairs if numeric]
+        text = [_as_text(column) for (_, column), numeric in pairs if not numeric]
+        return np.array(numbers).T, np.array(text).T
+
+
+def has_only_numbers(X: Any) -> bool:
+    """Whether ``X`` is an array, or a sparse matrix, of plain numbers."""
+    return not hasattr(X, "columns") and X.dtype.kind in "biuf"
+
+
+def numeric_matrix(X: Any) -> np.ndarray:
+    """A float64 copy, with NaN for gaps."""
+    if has_only_numbers(X) and not np.isinf(X).any():
+        return X.astype(np.float64)
+    return np.array([_as_numbers(*named) for named in pd.DataFrame(X).items()]).T
 
 
 def _is_numeric(column: pd.Series) -> bool:

@@ -4,6 +4,8 @@ from pyroflow.nn.conv_field import ConvField
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.fields import Field
 from pyroflow.nn.heads import BernoulliHead, CategoricalHead, NormalHead
+from pyroflow.nn.images import ConvEncoder
+from pyroflow.nn.members import PeriodicMLP
 from pyroflow.nn.networks import MLP, SetEncoder
 from pyroflow.nn.standardizer import Standardizer
 
@@ -11,10 +13,12 @@ __all__ = [
     "MLP",
     "BernoulliHead",
     "CategoricalHead",
+    "ConvEncoder",
     "ConvField",
     "DenseField",
     "Field",
     "NormalHead",
+    "PeriodicMLP",
     "SetEncoder",
     "Standardizer",
 ]

@@ -97,6 +97,15 @@ class Edges(_Broadcasting):
         return torch.rand(shape, dtype=self.u.dtype, device=self.u.device)
 
 
+class FixedEdges(dist.Bernoulli):
+    """Hard edges whose probabilities carry no gradient, so that they need no score function."""
+
+    has_rsample = True
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.sample(sample_shape)
+
+
 class ParentsMixture(_Broadcasting):
     """The FP-VAE's p(z | parents): one Normal per parent, and N(0, I) with a small weight.
 

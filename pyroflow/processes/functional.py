@@ -6,15 +6,15 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_finite
+from pyroflow.checks import check_count
 from pyroflow.modes import is_predicting
 from pyroflow.module import program_method
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.processes import graphs
 from pyroflow.processes.distributions import diagonal_normal, parents_average
 from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, ReferenceProcess
-from pyroflow.processes.reference import StoredRows
-from pyroflow.rows import Rows, as_tensors, blocks
+from pyroflow.processes.reference import StoredRows, as_labels
+from pyroflow.rows import Rows, blocks
 
 
 class Latents(NamedTuple):
@@ -190,21 +190,7 @@ class FunctionalProcess(ReferenceProcess):
         return labels.to(like.device)
 
     def _as_labels(self, name: str, y: Rows) -> Tensor:
-        y = as_tensors(name, y, self.log_bandwidth.dtype)
-        if not isinstance(y, Tensor) or not y.dim():
-            raise TypeError(f"{name} is a {type(y).__name__} with no rows. Pass a tensor or array.")
-        check_finite(name, y)
-        if self.classes is None:
-            return y.to(self.log_bandwidth.dtype)
-        labels = y.long()
-        if y.dim() != 1:
-            raise ValueError(f"{name} has shape {tuple(y.shape)}. Pass classes in shape (rows,).")
-        if (wrong := (labels != y) | (labels < 0) | (labels >= self.classes)).any():
-            raise ValueError(
-                f"{name} holds {y[wrong][0].item()}, but there are {self.classes} classes. "
-                f"Number them from 0 to {self.classes - 1}."
-            )
-        return labels
+        return as_labels(name, y, self.classes, self.log_bandwidth.dtype)
 
 
 def _shift(parameters: Tensor, noise: Tensor) -> Tensor:

@@ -31,6 +31,25 @@ def split_reference(
     return take_rows(data, order[:size]), take_rows(data, order[size:])
 
 
+def as_labels(name: str, y: Rows, classes: int | None, dtype: torch.dtype) -> Tensor:
+    """Targets as finite numbers, or as positions among so many ``classes``."""
+    y = as_tensors(name, y, dtype)
+    if not isinstance(y, Tensor) or not y.dim():
+        raise TypeError(f"{name} is a {type(y).__name__} with no rows. Pass a tensor or array.")
+    check_finite(name, y)
+    if classes is None:
+        return y.to(dtype)
+    labels = y.long()
+    if y.dim() != 1:
+        raise ValueError(f"{name} has shape {tuple(y.shape)}. Pass classes in shape (rows,).")
+    if (wrong := (labels != y) | (labels < 0) | (labels >= classes)).any():
+        raise ValueError(
+            f"{name} holds {y[wrong][0].item()}, but there are {classes} classes. "
+            f"Number them from 0 to {classes - 1}."
+        )
+    return labels
+
+
 class StoredRows(HoldsData):
     """A copy of rows, held in buffers so that it moves and is saved with the weights."""
 
@@ -88,9 +107,9 @@ class ReferenceCache:
     """The references' encoding, kept while everything that it came from stays the same."""
 
     def __init__(self) -> None:
-        self.entry: tuple[list[Tensor], Tensor] | None = None
+        self.entry: tuple[list[Tensor], Any] | None = None
 
-    def get(self, sources: list[Tensor]) -> Tensor | None:
+    def get(self, sources: list[Tensor]) -> Any:
         # Contents are compared, since optimisers that write through .data leave no other sign.
         if (entry := self.entry) is None or len(entry[0]) != len(sources):
             return None
@@ -99,7 +118,7 @@ class ReferenceCache:
                 return None
         return entry[1]
 
-    def put(self, sources: list[Tensor], encoding: Tensor) -> None:
+    def put(self, sources: list[Tensor], encoding: Any) -> None:
         self.entry = [source.detach().clone() for source in sources], encoding
 
     def __reduce__(self) -> tuple[Any, ...]:

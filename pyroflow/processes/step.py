@@ -17,7 +17,6 @@ from pyroflow.modes import is_predicting
 T = TypeVar("T")
 
 _TAG = "pyroflow_step"
-_FIRST_SITE = "reference_u"
 
 
 class Step:
@@ -75,8 +74,9 @@ class Step:
         with block_messengers(lambda handler: isinstance(handler, ReplayMessenger)) as replays:
             traces = [replay.trace for replay in replays if replay.trace is not None]  # type: ignore[attr-defined]
         for trace in traces:
-            guide = trace.nodes.get(self.prefix + _FIRST_SITE, {}).get("infer", {}).get(_TAG)
-            if guide is not None and guide.owner == self.owner:
+            steps = (site.get("infer", {}).get(_TAG) for site in trace.nodes.values())
+            ours = (s for s in steps if s and (s.owner, s.prefix) == (self.owner, self.prefix))
+            if (guide := next(ours, None)) is not None:
                 self.results = guide.results
                 self.guide_sites = {
                     name: site

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,7 +70,8 @@ def fit(
         program: An object with ``model`` and ``guide``, or a pair of functions.
         data: Tensors, arrays or a DataLoader. A tuple is passed to the program as positional
             arguments and a dict as keywords; all that has rows is cut into batches.
-        validation: Held-out rows in the same form. They are scored on fixed draws.
+        validation: Held-out rows in the same form, which are scored on fixed draws. Or a function
+            from the epoch to your own loss, which is called while the program has averaged weights.
         epochs: The most passes over the data. The default makes 3,000 steps, and 20 passes at
             least.
         batch_size: The most rows in a batch. The default is 128, or all rows for a model whose
@@ -98,12 +99,8 @@ def fit(
     if epochs is None:
         epochs = max(MIN_DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / (steps or math.inf)))
     check_count("epochs", epochs)
-    held_out = None
-    if validation is not None:
-        # The CFM loss is no likelihood, so a flow without a bound is scored exactly if it can be.
-        exact = ExactDensities(lambda flow: not flow.has_bound and flow.why_no_density() is None)
-        scored = dataclasses.replace(program, model=exact(program.model))
-        held_out = HeldOut(scored, Batches("validation", validation, program))
+    if validation is not None and not callable(validation):
+        validation = _held_out_loss(program, validation)
     if validate_every is None:
         validate_every = math.ceil(STEPS_BETWEEN_CHECKS / steps) if steps else 1
     check_count("validate_every", validate_every)
@@ -126,7 +123,7 @@ def fit(
             if epoch % validate_every and epoch < epochs:
                 continue
             with weights.averaged():
-                if held_out is None or _validate(held_out, history, epoch):
+                if validation is None or _improves(history, epoch, validation(epoch)):
                     weights.keep()
                     history.best_epoch, checks_since_best = epoch, 0
                 else:
@@ -190,16 +187,31 @@ def _blame(program: Program, batch: Rows) -> str:
     return f", from sites {sorted(names)}" if names else ""
 
 
-def _validate(held_out: HeldOut, history: History, epoch: int) -> bool:
-    """Record this epoch's held-out loss, and say whether it is the best so far."""
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        scores = held_out.log_likelihood(VALIDATION_SAMPLES).scores
-    if not math.isfinite(loss := -scores.mean().item()):
-        raise FloatingPointError(
-            f"The validation loss is {loss}, first at row {int((~scores.isfinite()).nonzero()[0])}."
-            " Check validation for values that the model makes impossible."
-        )
+def _held_out_loss(program: Program, validation: Rows) -> Callable[[int], float]:
+    # The CFM loss is no likelihood, so a flow without a bound is scored exactly if it can be.
+    exact = ExactDensities(lambda flow: not flow.has_bound and flow.why_no_density() is None)
+    scored = dataclasses.replace(program, model=exact(program.model))
+    held_out = HeldOut(scored, Batches("validation", validation, program))
+
+    def loss(epoch: int) -> float:
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            scores = held_out.log_likelihood(VALIDATION_SAMPLES).scores
+        if not math.isfinite(value := -scores.mean().item()):
+            raise FloatingPointError(
+                f"The validation loss is {value}, first at row "
+                f"{int((~scores.isfinite()).nonzero()[0])}. Check validation for values that the "
+                "model makes impossible."
+            )
+        return value
+
+    return loss
+
+
+def _improves(history: History, epoch: int, loss: float) -> bool:
+    """Record this epoch's validation loss, and say whether it is the best so far."""
+    if not math.isfinite(loss):
+        raise FloatingPointError(f"The validation loss is {loss} in epoch {epoch}.")
     best = min(history.validation_loss.values(), default=math.inf)
     history.validation_loss[epoch] = loss
     return loss < best

@@ -11,6 +11,8 @@ from pyro.nn import PyroModule
 from pyro.poutine import Trace
 from torch import Tensor, nn
 
+from pyroflow.nn.members import MemberLinear
+from pyroflow.training.muon import Muon
 from pyroflow.training.programs import Program
 
 # A posterior's mean may have to travel much further than any weight of a network.
@@ -28,6 +30,8 @@ class Weights:
         self.variational: list[Tensor] = []
         self.kept: list[tuple[Tensor, Tensor]] = []
         self.optimizer: torch.optim.Optimizer | None = None
+        layers = (layer for module in program.modules for layer in module.modules())
+        self.muon = Muon(m.weight for m in layers if isinstance(m, MemberLinear) and m.orthogonal)
         self.steps = 0
 
     def step(self, loss: Tensor, params: Trace, done: float) -> None:
@@ -44,6 +48,7 @@ class Weights:
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["relative_rate"]
         before = _copies(self.variational if done < 0.5 else ())
+        self.muon.step(rate)  # Adam then finds no gradient in these weights
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1

@@ -1,0 +1,94 @@
+"""What all the estimators share: seeding, failed fits, and numeric targets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_array, check_is_fitted
+
+from pyroflow.checks import check_count
+
+MIN_ROWS = 5
+
+
+class Estimator(BaseEstimator):
+    max_steps: int | None
+    random_state: Any
+    verbose: bool
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """A private generator for the fit, and no fitted state left behind if it fails."""
+        try:
+            if self.max_steps is not None:
+                check_count("max_steps", self.max_steps)
+            with torch.random.fork_rng(), torch.enable_grad():
+                torch.manual_seed(self._seed())
+                yield
+        except BaseException:
+            for name in [name for name in vars(self) if name.endswith("_")]:
+                delattr(self, name)
+            raise
+
+    def _seed(self, random_state: Any = None) -> int:
+        """From ``random_state``, or else the estimator's; never from a global generator."""
+        state = self.random_state if random_state is None else random_state
+        source = np.random.RandomState() if state is None else check_random_state(state)
+        return int(source.randint(2**31 - 1))
+
+    def _check_supervised(self, y: Any, X_val: Any, y_val: Any) -> None:
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        if (X_val is None) != (y_val is None):
+            raise ValueError("Only one of X_val and y_val is given. Pass both.")
+
+
+class NumericTargets(RegressorMixin):
+    """One target or several, which may come by name in any order."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R^2 of :meth:`predict`."""
+        check_is_fitted(self)
+        return super().score(X, self._in_order(y), sample_weight)
+
+    def _learn_targets(self, y: Any) -> None:
+        self.target_shape_ = _numbers(y).shape[1:]
+        self.target_names_ = list(getattr(y, "columns", []))
+
+    def _target_matrix(self, y: Any, rows: int) -> np.ndarray:
+        """``(rows, targets)`` in float64."""
+        y = _numbers(self._in_order(y))
+        check_rows(y, rows)
+        if y[0].size != np.prod(self.target_shape_):
+            raise ValueError(f"y has shape {y.shape}. Pass rows of shape {self.target_shape_}.")
+        return y.reshape(rows, -1)
+
+    def _in_order(self, y: Any) -> Any:
+        named = self.target_names_ and set(getattr(y, "columns", ())) == set(self.target_names_)
+        return y[self.target_names_] if named else y
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def check_rows(y: np.ndarray, rows: int) -> None:
+    if len(y) != rows:
+        raise ValueError(f"y has {len(y)} rows but X has {rows}. Pass one for each row.")
+
+
+def interval_ends(level: float) -> torch.Tensor:
+    """The two probabilities that bound a central interval."""
+    if not 0 < level < 1:
+        raise ValueError(f"level is {level}. Pass a probability between 0 and 1, such as 0.9.")
+    return torch.tensor([1 - level, 1 + level], dtype=torch.float64) / 2
+
+
+def _numbers(y: Any) -> np.ndarray:
+    return check_array(y, dtype=np.float64, order="C", ensure_2d=False, input_name="y")

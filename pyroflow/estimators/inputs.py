@@ -1,0 +1,173 @@
+"""X as the FNP estimators' networks take it: standardised float32, made a block at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse, stats
+from torch import Tensor
+
+from pyroflow.estimators.tables import TableEncoder, has_only_numbers, numeric_matrix
+from pyroflow.inference.gaussian import MAX_ROWS, Tails
+from pyroflow.rows import blocks
+
+BLOCK_ENTRIES = 2**22
+MAX_HELD_ENTRIES = 2**26  # past this, training converts each batch as it needs it
+DONORS = 8
+_LIMIT = 1e4  # standard deviations; nothing further is any stranger, and squares stay finite
+
+
+class Converted:
+    """The rows of ``X`` by position, converted at once if they are few."""
+
+    def __init__(self, inputs: "Inputs", X: Any) -> None:
+        self.inputs, self.X, self.held = inputs, X, None
+        if len(self) * inputs.size <= MAX_HELD_ENTRIES:
+            self.held = torch.cat([self[part] for part in inputs.blocks(len(self))])
+
+    def __len__(self) -> int:
+        return self.X.shape[0]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if self.held is not None:
+            return self.held[index]
+        return self.inputs.completions(self.inputs(take(self.X, index)))[0]
+
+
+class Inputs:
+    """Base of the converters. ``shape`` is that of one converted row."""
+
+    shape: tuple[int, ...]
+    size: int  # entries of a row before any are dropped
+    continuous: list[int]
+    layout: Any  # equal for two converters if their outputs mean the same, up to scaling
+
+    def __call__(self, X: Any) -> Tensor:
+        raise NotImplementedError
+
+    def completions(self, x: Tensor) -> list[Tensor]:
+        """Ways to fill the gaps that training never showed."""
+        return [x]
+
+    def blocks(self, rows: int, most: int = 2**16) -> Iterator[slice]:
+        return blocks(rows, max(1, min(most, BLOCK_ENTRIES // self.size)))
+
+
+class Images(Inputs):
+    """Images ``(n, channels, height, width)``, with each channel standardised."""
+
+    def __init__(self, X: np.ndarray) -> None:
+        self.shape = self.layout = X.shape[1:]
+        self.size, self.continuous = X[0].size, []
+        sample = self._finite(X[_sample(len(X), self.size)])
+        spread, self.loc = torch.std_mean(sample, (0, 2, 3), keepdim=True)
+        self.scale = spread.where(spread > 0, 1)
+
+    def __call__(self, X: Any) -> Tensor:
+        if X.shape[1:] != self.shape:
+            raise ValueError(f"X has shape {X.shape}. Pass images of shape {self.shape}.")
+        return ((self._finite(X) - self.loc) / self.scale).clamp(-_LIMIT, _LIMIT).float()
+
+    def _finite(self, X: np.ndarray) -> Tensor:
+        images = torch.tensor(np.ascontiguousarray(X, dtype=np.float64))
+        if not images.isfinite().all():
+            raise ValueError("X holds NaN or infinity, but images must be whole. Fill them in.")
+        return images
+
+
+class Columns(Inputs):
+    """A table. Constant columns and row numbers are dropped, and 0/1 columns stay unscaled.
+
+    Args:
+        X: A DataFrame, array or CSR matrix.
+        y: ``(n, T)``, the targets or the classes as 0/1 columns, for the rows at a given position.
+    """
+
+    def __init__(self, X: Any, y: Callable[[Any], np.ndarray]) -> None:
+        rows, self.size = X.shape
+        self.table = None
+        if not has_only_numbers(X) or any(np.isnan(p).any() for p in self._matrices(X)):
+            self.table = TableEncoder().fit(_dense(X))
+            self.size = self._matrix(take(X, slice(1))).shape[1]
+        found = [(p.min(0), p.max(0), (p == p.round()).all(0)) for p in self._matrices(X)]
+        low, high, whole = (np.array(part) for part in zip(*found, strict=True))
+        low, high, whole = low.min(0), high.max(0), whole.all(0)
+        chosen = _sample(rows, self.size)
+        sample = self._matrix(take(X, chosen))
+        keep = low < high
+        for column in np.flatnonzero(whole & keep & (high - low < 4 * rows)):
+            if keep.sum() > 1 and _is_row_number(sample[:, column], y(chosen)):
+                keep[column] = False
+        self.keep = np.flatnonzero(keep) if keep.any() else np.arange(1)
+        self.shape = (len(self.keep),)
+        bits = ((whole & (low == 0) & (high == 1)) | (low == high))[self.keep]
+        self.continuous = np.flatnonzero(~bits).tolist()
+        values = torch.tensor(sample[:, self.keep[self.continuous]])
+        self.tails = _Scaling(values, torch.tensor((high - low)[self.keep[self.continuous]]))
+        self.donors = self(take(X, chosen[np.linspace(0, len(chosen) - 1, DONORS).astype(int)]))
+        names = getattr(getattr(self.table, "categories", None), "categories_", [])
+        self.layout = self.size, self.keep.tolist(), self.continuous, [list(n) for n in names]
+
+    def __call__(self, X: Any) -> Tensor:
+        x = torch.from_numpy(self._matrix(X)[:, self.keep])
+        x[:, self.continuous] = self.tails(x[:, self.continuous])
+        return x.clamp_(-_LIMIT, _LIMIT).float().contiguous()
+
+    def completions(self, x: Tensor) -> list[Tensor]:
+        gaps = x.isnan()
+        return [donor.where(gaps, x) for donor in self.donors] if gaps.any() else [x]
+
+    def _matrices(self, X: Any) -> Iterator[np.ndarray]:
+        return (self._matrix(take(X, part)) for part in self.blocks(X.shape[0]))
+
+    def _matrix(self, X: Any) -> np.ndarray:
+        if self.table is not None:
+            return self.table.transform(_dense(X), fill_new_gaps=False)
+        return numeric_matrix(_dense(X))
+
+
+class _Scaling:
+    """:class:`Tails`, where a sample shows a column's spread; its whole range elsewhere."""
+
+    def __init__(self, sample: Tensor, extent: Tensor) -> None:
+        self.tails = Tails(sample) if sample.numel() else None
+        if self.tails is not None:
+            # Mostly-zero columns are like bits: scaled up, only the rare ones would count.
+            rare = (sample == self.tails.centre).double().mean(0) > 0.9
+            self.tails.width = extent.where(rare, self.tails.width)
+            self.tails.heavy &= ~rare
+            scaled = self.tails(sample)
+            spread, loc = torch.std_mean(scaled, 0)
+            self.loc, self.scale = loc * ~rare, spread.where(~rare & (spread > 0), 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x if self.tails is None else (self.tails(x) - self.loc) / self.scale
+
+
+def take(X: Any, index: Any) -> Any:
+    index = index.numpy() if isinstance(index, Tensor) else index
+    return X.iloc[index] if hasattr(X, "iloc") else X[index]
+
+
+def _dense(X: Any) -> Any:
+    return X.toarray() if sparse.issparse(X) else X
+
+
+def _sample(rows: int, size: int) -> np.ndarray:
+    """Random positions, as many as a block holds."""
+    return torch.randperm(rows)[: min(MAX_ROWS, max(200, BLOCK_ENTRIES // size))].numpy()
+
+
+def _is_row_number(column: np.ndarray, y: np.ndarray) -> bool:
+    """All different, and of no use for y. New rows' numbers would pass for strange inputs."""
+    if len(column) < 20 or len(np.unique(column)) < len(column):
+        return False
+    y = stats.rankdata(y[column.argsort()], axis=0)
+    y = y[:, np.ptp(y, axis=0) > 0]
+    # Few stretches show a trend, and many a season.
+    counts = {4, len(y) // 20, len(y) // 3} - {0, 1}
+    p_values = (
+        [stats.kruskal(*np.array_split(y, count)).pvalue for count in counts] if y.size else []
+    )
+    return bool(np.min(p_values, initial=1) * np.size(p_values) > 0.01 or not y.size)

@@ -1,0 +1,70 @@
+"""The few numbers of a residual FNP that held-out rows set."""
+
+import torch
+from torch import Tensor, nn
+
+from pyroflow.processes.forecast import Graph, Settings, forecast, log_no_parent
+from pyroflow.processes.outcomes import Outcome
+
+_STEPS = 80
+_COVERED = 0.95  # the share of held-out rows that must be all but sure to have a parent
+_SURE = -7.0
+
+
+class Calibration(nn.Module):
+    """``values`` have a standard Normal prior, and are 0 until calibrated."""
+
+    values: Tensor
+    reach: Tensor
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__()
+        self.sizes = [outcome.members, 2, outcome.num_settings]
+        self.register_buffer("values", torch.zeros(sum(self.sizes)))
+        self.register_buffer("reach", torch.ones(()))
+
+    def current(self) -> Settings:
+        return self.read(self.values)
+
+    def read(self, values: Tensor) -> Settings:
+        logits, close, outcome = values.split(self.sizes)
+        return Settings(logits.log_softmax(0), close, outcome)
+
+
+def calibrate(
+    calibration: Calibration, outcome: Outcome, own: Tensor, graph: Graph, y: Tensor, weight: Tensor
+) -> None:
+    """Widen the kernel if held-out rows lie apart, as new groups do; then fit the rest."""
+    reaches = 1.25 ** torch.arange(32).to(own)
+    short = [
+        (log_no_parent(graph.log_probs / r) < _SURE).float().mean() < _COVERED for r in reaches
+    ]
+    calibration.reach.copy_(reaches[int(sum(short[:-1]))])
+    if not outcome.num_settings:
+        return
+    graph = graph._replace(log_probs=graph.log_probs / calibration.reach)
+    values = torch.zeros_like(calibration.values, requires_grad=True)
+    optimizer = torch.optim.Adam([values], 0.1, betas=(0.8, 0.99))
+    with torch.enable_grad():
+        for _ in range(_STEPS):
+            predicted = forecast(outcome, own, graph, calibration.read(values)).distribution
+            loss = 0.5 * values.square().sum() - weight @ predicted.log_prob(y)
+            (values.grad,) = torch.autograd.grad(loss, values)
+            optimizer.step()
+    calibration.values.copy_(values.detach())
+
+
+@torch.no_grad()
+def stopping_loss(outcome: Outcome, own: Tensor, y: Tensor, weight: Tensor) -> float:
+    """The members' held-out loss at the best of a few widths.
+
+    Networks grow overconfident long before their means stop improving, and calibration mends that.
+    """
+    shares = own.new_full((outcome.members,), 1 / outcome.members)
+    losses = []
+    for wider in 0.0, 0.2, 0.4, 0.7:
+        settings = nn.functional.pad(own.new_tensor([wider]), (0, outcome.num_settings - 1))
+        parameters = outcome.combine(own, None, settings, shares)
+        predicted = outcome.mixture(shares.log().expand(len(own), -1), parameters)
+        losses.append(float(-weight @ predicted.log_prob(y) / weight.sum()))
+    return min(losses)

@@ -1,0 +1,87 @@
+"""A sparse graph: only a point's K nearest references can be its parents. No Pyro."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyroflow.rows import blocks
+
+BLOCK_ENTRIES = 2**21
+_SURVEY = 512  # references among which the bandwidth is measured
+_SURVEY_RANK = 20
+
+
+class Neighbours(NamedTuple):
+    """Each point's nearest references ``(N, K)``, nearest first, and their squared distances."""
+
+    indices: Tensor
+    squares: Tensor
+
+
+def nearest(u: Tensor, u_reference: Tensor, k: int) -> Neighbours:
+    """Search ``(R, U)`` for the ``k`` nearest to each of ``(N, U)``, in bounded memory.
+
+    >>> nearest(torch.tensor([[2.0]]), torch.tensor([[0.0], [5.0], [3.0]]), 2)
+    Neighbours(indices=tensor([[2, 0]]), squares=tensor([[1., 4.]]))
+    """
+    count = len(u_reference)
+    # The ramp settles ties between duplicates in the same way, however the product is rounded.
+    offset = u_reference.square().sum(-1) + 1e-12 * torch.arange(count).to(u)
+    found = [
+        torch.addmm(offset, u[part], u_reference.T, alpha=-2).topk(min(k, count), largest=False)
+        for part in blocks(len(u), max(1, BLOCK_ENTRIES // count))
+    ]
+    partial, indices = map(torch.cat, zip(*found, strict=True))
+    return Neighbours(indices, (partial + u.square().sum(-1, keepdim=True)).clamp(min=0))
+
+
+def _survey(count: int) -> slice:
+    """At most 512 evenly spaced positions."""
+    return slice(None, None, math.ceil(count / _SURVEY))
+
+
+def bandwidths(surveyed: Neighbours, k: int) -> Tensor:
+    r"""Each reference's s in :math:`\exp(-d^2 / s)`, from its distance to the 20th nearest.
+
+    A point among the data then expects ten parents or more in any dimension: in many, all ``k``
+    distances are alike, and in few, the nearest 20 dominate. Nine in ten references share one
+    bandwidth. Those in the tails reach further, but an outlier cannot claim the space around it.
+    """
+    rank_square = surveyed.squares[:, : _SURVEY_RANK + 1][:, -1]
+    usual = rank_square.quantile(0.9).clamp(min=1e-3)
+    return rank_square.clamp(usual, 3 * usual) / max(math.log(k / 10), 0.7)
+
+
+def reference_bandwidths(u_reference: Tensor, k: int) -> Tensor:
+    """:func:`bandwidths` in linear time. Thinning also keeps duplicates from shrinking them."""
+    count = len(u_reference)
+    found = nearest(u_reference, u_reference[_survey(count)], _SURVEY_RANK + 1)
+    return bandwidths(found, min(k, count))
+
+
+def spacing(u_reference: Tensor, k: int) -> Tensor:
+    """The usual distance from a reference to the next, kept above 0 among duplicates."""
+    distances = nearest(u_reference[_survey(len(u_reference))], u_reference, k).squares.sqrt()
+    return distances[:, :2][:, -1].median().clamp(min=0.1 * distances.median() + 1e-3)
+
+
+def pool(indices: Tensor, weights: Tensor, messages: Tensor) -> Tensor:
+    """Weighted sums of messages ``(R, ...)`` at ``indices`` ``(N, K)``, for weights ``(*, N, K)``.
+
+    >>> pool(torch.tensor([[2, 0]]), torch.tensor([[1.0, 0.5]]), torch.tensor([[4], [9], [1.0]]))
+    tensor([[3.]])
+    """
+    table = messages.flatten(1)
+    if table.requires_grad:  # a batch's own small graph, where a dense product is faster backward
+        dense = weights.new_zeros(*weights.shape[:-1], len(table))
+        sums = dense.scatter(-1, indices.expand_as(weights), weights) @ table
+    else:
+        sums = torch.nn.functional.embedding_bag(
+            indices.expand_as(weights).flatten(0, -2),
+            table,
+            per_sample_weights=weights.flatten(0, -2),
+            mode="sum",
+        )
+    return sums.reshape(*weights.shape[:-1], *messages.shape[1:])

@@ -1,0 +1,300 @@
+"""Likelihoods of the residual FNP: what a reference tells its children, and what they make of it.
+
+Tensors run over rows, then members, then a member's parameters: ``(..., N, M, P)``.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from pyroflow.checks import check_count
+from pyroflow.nn.heads import event_shape
+from pyroflow.nn.members import MemberMLP
+from pyroflow.nn.standardizer import Standardizer
+from pyroflow.processes.conditionals import call, learn_units, try_out
+from pyroflow.processes.student import StudentMixture, student_log_prob
+
+
+class Evidence(NamedTuple):
+    """A row's parents: their pooled message ``(..., N, M, Z)``, and how close they lie ``(N,)``."""
+
+    z: Tensor
+    closeness: Tensor
+
+
+class Outcome(nn.Module):
+    """A likelihood for each of ``members`` networks, on ``context`` features."""
+
+    moments: Standardizer  # of y, or of its classes as 0/1 columns
+    shape: tuple[int, ...] = ()
+    classes: int | None = None
+    num_settings = 0  # calibrated on held-out rows; 0 is neutral, and the first widens
+
+    def __init__(self, context: int, outputs: int, members: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.context, self.members = check_count("context", context), members
+        self.network = MemberMLP(members, context, outputs, hidden)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Each member's own parameters for rows with ``features``, before it hears the parents."""
+        return self.network(features).transpose(0, 1)
+
+    def observe(self, y: Tensor) -> None:
+        """Learn the marginal of y."""
+        raise NotImplementedError
+
+    def messages(self, own: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def combine(
+        self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
+    ) -> Tensor:
+        """The parameters once the parents are heard. Members have weights ``shares``."""
+        raise NotImplementedError
+
+    def marginal(self) -> Tensor:
+        """``(P,)``: the parameters of a row with no parent."""
+        raise NotImplementedError
+
+    def distribution(self, parameters: Tensor) -> Any:
+        raise NotImplementedError
+
+    def mixture(self, log_weights: Tensor, parameters: Tensor) -> Any:
+        """One distribution for each row, from ``(N, S)`` and ``(N, S, P)``."""
+        weights = dist.Categorical(logits=log_weights, validate_args=False)
+        return dist.MixtureSameFamily(weights, self.distribution(parameters), validate_args=False)
+
+    def penalty(self, own: Tensor, y: Tensor, weight: Tensor, num_data: int) -> Tensor:
+        """Added to the loss of all ``num_data`` rows, as estimated from a batch."""
+        return self.network.penalty()
+
+
+class Numbers(Outcome):
+    """Real targets: a mixture of Student-t's, shifted and stretched by the parents' residuals.
+
+    Args:
+        features: The size or shape of one target; ``()`` for a scalar.
+        context: The number of the encoder's features.
+        members: The number of heads: that of the encoder's members, if it has any.
+        hidden: Widths of each head's hidden layers. Heads on one shared encoder need some.
+        components: The size of every second member's mixture; the rest have one component.
+    """
+
+    num_settings = 5
+    absent: Tensor
+    _MIN_LOG_SCALE, _MAX_LOG_SCALE = -7.0, 8.0
+    _MIN_DF, _MARGINAL_DF = 2.5, 8.0
+
+    def __init__(
+        self,
+        features: int | Sequence[int] = (),
+        *,
+        context: int,
+        members: int = 8,
+        hidden: Sequence[int] = (),
+        components: int = 3,
+    ) -> None:
+        self.shape = event_shape(features)
+        self.size, self.components = math.prod(self.shape), check_count("components", components)
+        super().__init__(context, self.size + components * (1 + 2 * self.size), members, hidden)
+        self.log_df = nn.Parameter(torch.full((members, 1, 1), 2.0))
+        single = (members - torch.arange(members)[:, None]) % 2 == 0
+        self.register_buffer("absent", -40.0 * (single & (torch.arange(components) > 0))[..., None])
+        self.units, self.moments = Standardizer(self.size), Standardizer(self.size)
+
+    def observe(self, y: Tensor) -> None:
+        y = y.reshape(len(y), -1)
+        self.moments.observe(y)
+        # Outliers belong in the marginal, but would shrink all else in the network's units.
+        ranked, trimmed = y.sort(0).values, math.ceil(len(y) / 100) * (len(y) >= 20)
+        low, high = ranked[trimmed], ranked[-1 - trimmed]
+        self.units.observe(torch.where(low < high, y.clamp(low, high), y)).settle()
+
+    def forward(self, features: Tensor) -> Tensor:
+        mean, rest = super().forward(features).unsqueeze(-2).tensor_split([self.size], -1)
+        rest = rest.reshape(*rest.shape[:2], self.components, 1 + 2 * self.size)
+        logits, offset, log_scale = rest.split([1, self.size, self.size], -1)
+        log_weights = (logits + self.absent).log_softmax(-2)
+        log_scale = log_scale + torch.linspace(-0.5, 0.5, self.components).to(rest)[:, None]
+        log_scale = log_scale.clamp(self._MIN_LOG_SCALE, self._MAX_LOG_SCALE)
+        # Offsets are centred, so that the mean has outputs of its own, and shrink with the noise.
+        weights = log_weights.exp()
+        offset = offset * (weights * log_scale.exp()).sum(-2, keepdim=True).detach()
+        loc = mean + offset - (weights * offset).sum(-2, keepdim=True)
+        return self._pack(log_weights, self.log_df.expand_as(logits), loc, log_scale)
+
+    def messages(self, own: Tensor, y: Tensor) -> Tensor:
+        """The residual in units of its component's scale, softly clipped, and its log size."""
+        log_weights, log_df, loc, log_scale = self._unpack(own)
+        y, scale = self._standardized(y), log_scale.exp()
+        with torch.no_grad():
+            each = student_log_prob(y, self._df(log_df), loc, scale).sum(-1, keepdim=True)
+        residual = ((log_weights.detach() + each).softmax(-2) * (y - loc) / scale).sum(-2)
+        log_size = residual.hypot(residual.new_ones(())).log() - 0.3  # about 0 on average
+        return torch.cat([3 * (residual / 3).asinh(), log_size], -1)
+
+    def combine(
+        self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
+    ) -> Tensor:
+        log_weights, log_df, loc, log_scale = self._unpack(own)
+        wider, apart, lighter, heed, closer = own.new_zeros(5) if settings is None else settings
+        if parents is not None:
+            shift, stretch = parents.z.unsqueeze(-2).chunk(2, -1)
+            loc = torch.addcmul(loc, log_scale.exp(), shift)
+            log_scale = log_scale + heed.exp() * stretch
+            wider = wider + 0.3 * closer * parents.closeness[:, None, None, None]
+        if settings is not None:
+            means = (log_weights.exp() * loc).sum(-2, keepdim=True)
+            loc = loc + apart.expm1() * (means - (shares[:, None, None] * means).sum(-3, True))
+            log_df, log_scale = log_df + lighter, log_scale + wider
+        return self._pack(log_weights, log_df, loc, log_scale)
+
+    def marginal(self) -> Tensor:
+        df, one = self._MARGINAL_DF, self.log_df.new_ones(self.components, 1)
+        scale = self.moments.spread / self.units.scale * math.sqrt((df - 2) / df)
+        return self._pack(
+            -math.log(self.components) * one,
+            math.log(df - self._MIN_DF) * one,
+            self.units(self.moments.loc) * one,
+            scale.log().clamp(min=self._MIN_LOG_SCALE) * one
+            if self.moments.count
+            else 0 * scale * one,
+        )
+
+    def distribution(self, parameters: Tensor) -> StudentMixture:
+        log_weights, log_df, loc, log_scale = self._unpack(parameters)
+        loc, scale = self.units.inverse(loc), self.units.scale * log_scale.exp()
+        return StudentMixture(log_weights.squeeze(-1), self._df(log_df), loc, scale, self.shape)
+
+    def mixture(self, log_weights: Tensor, parameters: Tensor) -> StudentMixture:
+        each = self.distribution(parameters)
+        parts = (part.flatten(-3, -2) for part in (each.df, each.loc, each.scale))
+        log_weights = (log_weights[..., None] + each.log_weights).flatten(-2)
+        return StudentMixture(log_weights, *parts, self.shape)  # type: ignore[call-arg]
+
+    def penalty(self, own: Tensor, y: Tensor, weight: Tensor, num_data: int) -> Tensor:
+        log_weights, _, loc, log_scale = self._unpack(own)
+        weights = log_weights.exp()
+        mean = (weights * loc).sum(-2, keepdim=True)
+        # A likelihood whose scale varies gives up on hard rows; one with a single scale does not.
+        error = (self._standardized(y) - mean).asinh().square()
+        mean_square = torch.einsum("n,nmct->mt", weight, error) / len(weight)
+        single_scale = 0.25 * num_data * (mean_square + math.exp(2 * self._MIN_LOG_SCALE)).log()
+        # The noise has one Student-t shape for all rows, until the data say otherwise.
+        uneven = (log_scale - log_scale.mean(0)).square() + (
+            (loc - mean) / log_scale.exp()
+        ).square()
+        uneven = (weights.detach() * uneven).sum() + (weights - weights.mean(0)).square().sum()
+        return self.network.penalty() + single_scale.sum() + 3 * uneven / len(own)
+
+    def _standardized(self, y: Tensor) -> Tensor:
+        return self.units(y.reshape(len(y), 1, 1, self.size))
+
+    def _df(self, log_df: Tensor) -> Tensor:
+        return self._MIN_DF + log_df.clamp(max=6).exp()
+
+    def _pack(self, *parts: Tensor) -> Tensor:
+        batch_shape = parts[2].shape[:-1]
+        return torch.cat([part.expand(*batch_shape, -1) for part in parts], -1).flatten(-2)
+
+    def _unpack(self, parameters: Tensor) -> Sequence[Tensor]:
+        sizes = [1, 1, self.size, self.size]
+        return parameters.unflatten(-1, (self.components, sum(sizes))).split(sizes, -1)
+
+
+class Classes(Outcome):
+    """One label from 0 to ``classes - 1``, corrected by the parents' observed over expected counts.
+
+    Args:
+        classes: The number of classes.
+        context: The number of the encoder's features.
+        members: The number of heads: that of the encoder's members, if it has any.
+        hidden: Widths of each head's hidden layers. Heads on one shared encoder need some.
+    """
+
+    num_settings = 1
+    classes: int
+    _CHANCE = 0.05  # a share of the parents that says little
+
+    def __init__(
+        self, classes: int, *, context: int, members: int = 8, hidden: Sequence[int] = ()
+    ) -> None:
+        super().__init__(context, check_count("classes", classes, 2), members, hidden)
+        self.classes, self.moments = classes, Standardizer(classes)
+
+    def observe(self, y: Tensor) -> None:
+        self.moments.observe(nn.functional.one_hot(y, self.classes))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features).log_softmax(-1)
+
+    def messages(self, own: Tensor, y: Tensor) -> Tensor:
+        observed = nn.functional.one_hot(y, self.classes).to(own)
+        return torch.cat([observed[:, None].expand_as(own), own.exp()], -1)
+
+    def combine(
+        self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
+    ) -> Tensor:
+        if parents is not None:
+            observed, expected = (parents.z + self._CHANCE).chunk(2, -1)
+            ratio = observed / expected
+            # A class that the parents have and the network rules out comes back by addition.
+            surplus = (self._CHANCE * (ratio - 1)).clamp(min=1e-30)
+            own = torch.logaddexp(own + ratio.log(), surplus.log())
+        return own if settings is None else own * (-0.5 * settings[0]).exp()
+
+    def marginal(self) -> Tensor:
+        return (self.moments.loc + 1e-3 / (1 + self.moments.count)).log()
+
+    def distribution(self, parameters: Tensor) -> dist.Categorical:
+        return dist.Categorical(logits=parameters, validate_args=False)
+
+    def mixture(self, log_weights: Tensor, parameters: Tensor) -> dist.Categorical:
+        return self.distribution(
+            (log_weights[..., None] + parameters.log_softmax(-1)).logsumexp(-2)
+        )
+
+
+class AnyConditional(Outcome):
+    """A conditional that the members share. The parents' learned messages add to its context."""
+
+    def __init__(self, conditional: nn.Module, context: int, members: int) -> None:
+        if not isinstance(size := getattr(conditional, "context", None), int):
+            raise TypeError(
+                f"likelihood is a {type(conditional).__name__} with no context size. Pass "
+                "pf.Numbers, pf.Classes, or a conditional whose .context is the size of its input."
+            )
+        example = try_out("likelihood", conditional, check_count("context", size), "")
+        super().__init__(context, size, members, hidden=(64,))
+        self.conditional, self.shape = conditional, tuple(example.event_shape)
+        if isinstance(example, dist.Categorical):
+            self.classes = example.param_shape[-1]
+        self.moments = Standardizer(self.classes or math.prod(self.shape))
+        self.message = MemberMLP(members, size + len(self.moments.loc), size, (32,))
+        self.orphan = nn.Parameter(torch.zeros(size))
+
+    def observe(self, y: Tensor) -> None:
+        self.moments.observe(self._flat(y))
+        learn_units(self.conditional, y)
+
+    def messages(self, own: Tensor, y: Tensor) -> Tensor:
+        label = self.moments(self._flat(y)).asinh()[:, None].expand(-1, self.members, -1)
+        return self.message(torch.cat([own, label], -1).transpose(0, 1)).transpose(0, 1)
+
+    def combine(
+        self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
+    ) -> Tensor:
+        return own if parents is None else own + parents.z
+
+    def marginal(self) -> Tensor:
+        return self.orphan
+
+    def distribution(self, parameters: Tensor) -> Any:
+        return call(self.conditional, parameters)
+
+    def _flat(self, y: Tensor) -> Tensor:
+        return nn.functional.one_hot(y, self.classes) if self.classes else y.reshape(len(y), -1)

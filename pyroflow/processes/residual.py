@@ -1,0 +1,293 @@
+"""An FNP whose parents pass on their residuals: the program behind the FNP estimators."""
+
+from typing import Any, NamedTuple
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from pyroflow.checks import check_count, check_finite
+from pyroflow.modes import evaluating, is_predicting, predicting
+from pyroflow.module import Module, program_method
+from pyroflow.processes import neighbours
+from pyroflow.processes.calibration import Calibration, calibrate
+from pyroflow.processes.conditionals import check_event_shape
+from pyroflow.processes.distributions import FixedEdges
+from pyroflow.processes.embedding import Embedding
+from pyroflow.processes.forecast import Forecast, Graph, forecast, hear
+from pyroflow.processes.outcomes import AnyConditional, Outcome
+from pyroflow.processes.process import BLOCK_ROWS, Parents
+from pyroflow.processes.reference import ReferenceCache, StoredRows, as_labels
+from pyroflow.processes.step import Step
+from pyroflow.rows import Rows, as_tensors, blocks, count_rows, take_rows
+
+SHARED_ENCODER_MEMBERS = 4
+
+
+class _Index(NamedTuple):
+    """The references as prediction needs them."""
+
+    centre: Tensor
+    scale: Tensor
+    u: Tensor
+    bandwidths: Tensor
+    spacing: Tensor
+    messages: Tensor | None
+
+
+class ResidualFNP(Module):
+    r"""An FNP in which each parent tells a row how the network erred on it.
+
+    .. math::
+        A_{ij} \sim \text{Bernoulli}(\exp(-|u_i - u_j|^2 / s)), \quad
+        z_i = \frac{\sum_j A_{ij} w_{ij} r_j}{\sum_j A_{ij} w_{ij} + 8}, \quad
+        y_i \sim p(y \mid x_i, z_i)
+
+    for the ``neighbours`` references j nearest to row i, with residuals r. A row with no parent
+    gets the marginal of y. In training each batch is a reference set with its DAG, so a step
+    costs :math:`O(B^2)` however many references prediction will use, and the references may be
+    the training rows themselves. Predicting a row costs :math:`O(R)`.
+
+    Args:
+        encoder: Maps rows of x to features ``(rows, H)``, or to an ensemble's
+            ``(members, rows, H)``. If it has a method ``penalty()``, that is added to the loss.
+        likelihood: :class:`Numbers`, :class:`Classes`, or any conditional with a ``context`` size.
+        reference_x: The references: a tensor or array, or a dict of them.
+        reference_y: Their targets; ``None`` if they have none.
+        num_data: The number of training rows.
+        neighbours: The most parents that a row can have.
+        prefix: Put before every site and plate name, so that two programs can share a model.
+        name: Its name in Pyro's parameter store.
+
+    >>> x, y = torch.randn(50, 3), torch.randn(50)
+    >>> fnp = ResidualFNP(pf.nn.PeriodicMLP(3), pf.Numbers(context=48), x, y, num_data=50)
+    >>> fnp.predict(x[:4]).icdf(0.95).shape
+    torch.Size([4])
+    """
+
+    parallel = True
+    reference_weight: Tensor
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        likelihood: nn.Module,
+        reference_x: Rows,
+        reference_y: Rows | None = None,
+        *,
+        num_data: int,
+        neighbours: int = 64,
+        prefix: str = "",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        if not isinstance(encoder, nn.Module):
+            raise TypeError(f"encoder is a {type(encoder).__name__}. Pass a torch.nn.Module.")
+        self.num_data = check_count("num_data", num_data)
+        self.neighbours, self.prefix = check_count("neighbours", neighbours), prefix
+        self.encoder = encoder
+        like = next(encoder.parameters(), torch.empty(0)).detach()
+        self.reference = StoredRows("reference_x", reference_x, like.dtype).to(like.device)
+        some = take_rows(self.reference.rows, slice(2))
+        with torch.no_grad(), evaluating(encoder):
+            features = encoder(some)
+        self.outcome = _outcome_for(likelihood, features, count_rows("x", some)).to(like)
+        self.embedding = Embedding(some, features).to(like)
+        self.calibration = Calibration(self.outcome).to(like)
+        self.set_reference(self.reference.rows, reference_y)
+        if self.labels is not None:
+            self.outcome.observe(self.labels.rows)
+
+    @program_method
+    def model(self, x: Rows, y: Rows | None = None, weight: Rows | None = None) -> Tensor:
+        """In training, the DAG among the rows and their y; in prediction, y from the references."""
+        with predicting(y is None):
+            step = Step(self, self.prefix, is_guide=False)
+            if step.predicting:
+                return self._leaves(step, x, None if y is None else self._targets("y", x, y))
+            y, weight = self._targets("y", x, y), self._weights("weight", x, weight)
+            if self.labels is None:
+                self.outcome.observe(y)
+            own, graph, plate, edges = self._dag(step, x)
+            messages = None if self.labels is None else self.outcome.messages(own, y)
+            graph = graph._replace(weights=weight[graph.indices], messages=messages)
+            parameters = self._or_marginal(edges, hear(self.outcome, own, graph, edges))
+            with plate, step.scale(weight.clamp(min=1e-30)):
+                observed = y[:, None].expand(-1, self.outcome.members, *self.outcome.shape)
+                step.sample("y", self.outcome.distribution(parameters).to_event(1), observed)
+            penalty = self.outcome.penalty(own, y, weight, self.num_data)
+            pyro.factor(self.prefix + "prior", -penalty - getattr(self.encoder, "penalty", int)())
+            return y
+
+    @program_method
+    def guide(self, x: Rows, y: Rows | None = None, weight: Rows | None = None) -> None:
+        """The model's own graph. In prediction every site comes from the model."""
+        if y is not None and not is_predicting():
+            self._dag(Step(self, self.prefix, is_guide=True), x)
+
+    def predict(self, x: Rows) -> Any:
+        """Each row's predictive distribution, with no sampling and none of Pyro's handlers."""
+        return self.forecast(x).distribution
+
+    @torch.no_grad()
+    def forecast(self, x: Rows) -> Forecast:
+        """:meth:`predict` in parts: what each member expects, and the chance of no parent."""
+        with predicting():
+            return forecast(self.outcome, *self._search(x), self.calibration.current())
+
+    def calibrate(self, x: Rows, y: Rows, weight: Rows | None = None) -> None:
+        """Weigh the members and set the predictions' width on held-out rows, not references."""
+        y, weight = self._targets("y", x, y), self._weights("weight", x, weight)
+        self.calibration.reach.fill_(1)
+        with torch.no_grad():
+            own, graph = self._search(x)
+        calibrate(self.calibration, self.outcome, own, graph, y, weight)
+
+    @torch.no_grad()
+    def parents(self, x: Rows, k: int = 5) -> Parents:
+        """The ``k`` most probable parents of each row, and the probabilities of their edges."""
+        if check_count("k", k) > (most := min(self.neighbours, self.reference.count)):
+            raise ValueError(f"k is {k}, but a row has at most {most} parents. Pass no more.")
+        graph = self._search(x)[1]
+        return Parents(graph.indices[:, :k], graph.log_probs[:, :k].exp())
+
+    @torch.no_grad()
+    def novelty(self, x: Rows) -> Tensor:
+        """The distance in u to the three nearest references, in units of their usual spacing."""
+        return self._search(x)[1].distances[:, :3].mean(-1)
+
+    @torch.no_grad()
+    def embed(self, x: Rows) -> Tensor:
+        """Each row's u."""
+        index = self._index()
+        return (self.encode(x)[1] - index.centre) / index.scale
+
+    def encode(self, x: Rows) -> tuple[Tensor, Tensor]:
+        """Each member's own parameters, before the parents are heard, and u before its scaling."""
+        self.register()
+        x = self._conform(x)
+        with evaluating(self.encoder):
+            parts = [self._encode(take_rows(x, p)) for p in blocks(count_rows("x", x), BLOCK_ROWS)]
+        own, raw = map(torch.cat, zip(*parts, strict=True))
+        return own, raw
+
+    def set_reference(
+        self, reference_x: Rows, reference_y: Rows | None = None, weight: Rows | None = None
+    ) -> None:
+        """Replace the references, and keep the weights, the calibration and the marginal of y."""
+        like = self.calibration.reach
+        x = self.reference.conform("reference_x", reference_x, like.dtype)
+        labels = None
+        if reference_y is not None:
+            y = self._targets("reference_y", x, reference_y)
+            labels = StoredRows("reference_y", y, like.dtype).to(like.device)
+        weight = self._weights("weight", x, weight).to(like)
+        self.reference = StoredRows("reference_x", x, like.dtype).to(like.device)
+        self.labels, self._cache = labels, ReferenceCache()
+        self.register_buffer("reference_weight", weight.clone())
+
+    def _dag(self, step: Step, x: Rows) -> tuple[Tensor, Graph, pyro.plate, Tensor]:
+        own, graph = step.once("graph", lambda: self._batch_graph(self._conform(x)))
+        if len(own) > self.num_data:
+            raise ValueError(
+                f"x has {len(own)} rows, but num_data is {self.num_data}. Set num_data to the "
+                "number of training rows."
+            )
+        with (plate := step.plate("reference", self.num_data, len(own))):
+            start = own.new_zeros(())
+            order = step.shared("order", dist.Uniform(start, start + 1, validate_args=False))
+            earlier = order[..., graph.indices] < order[..., None]
+            edges = FixedEdges(graph.log_probs.exp() * earlier, validate_args=False)
+            return own, graph, plate, step.shared("G", edges.to_event(1))
+
+    def _leaves(self, step: Step, x: Rows, y: Tensor | None) -> Tensor:
+        own, graph = self._search(x)
+        settings = self.calibration.current()
+        member = step.sample("member", dist.Categorical(logits=settings.log_shares))
+        with step.plate("leaves", len(own), len(own)):
+            edges = step.sample("A", FixedEdges(graph.log_probs.exp()).to_event(1))
+            parameters = self._or_marginal(edges, hear(self.outcome, own, graph, edges, settings))
+            chosen = nn.functional.one_hot(member, self.outcome.members)[..., None]
+            return step.sample("y", self.outcome.distribution((parameters * chosen).sum(-2)), y)
+
+    def _or_marginal(self, edges: Tensor, parameters: Tensor) -> Tensor:
+        return parameters.where(edges.sum(-1)[..., None, None] > 0, self.outcome.marginal())
+
+    def _batch_graph(self, x: Rows) -> tuple[Tensor, Graph]:
+        own, raw = self._encode(x)
+        centre, scale = self.embedding.units(raw)
+        u = (raw - centre) / scale
+        found = neighbours.nearest(u, u, self.neighbours)
+        bandwidths = neighbours.bandwidths(found, found.indices.shape[1])
+        return own, Graph(found.indices, -found.squares / bandwidths[:, None], found.squares)
+
+    def _search(self, x: Rows) -> tuple[Tensor, Graph]:
+        index, (own, raw) = self._index(), self.encode(x)
+        u = (raw - index.centre) / index.scale
+        indices, squares = neighbours.nearest(u, index.u, self.neighbours)
+        log_probs = -squares / (index.bandwidths[indices[:, :1]] * self.calibration.reach)
+        distances, weights = squares.sqrt() / index.spacing, self.reference_weight[indices]
+        return own, Graph(indices, log_probs, distances, weights, index.messages)
+
+    @torch.no_grad()
+    def _index(self) -> _Index:
+        self.register()
+        parts = self.encoder, self.outcome, self.embedding, *filter(None, [self.labels])
+        sources = [tensor for part in parts for tensor in (*part.parameters(), *part.buffers())]
+        if (index := self._cache.get(sources)) is None:
+            own, raw = self.encode(self.reference.rows)
+            centre, scale = self.embedding.units(raw)
+            u, k = (raw - centre) / scale, self.neighbours
+            messages = None if self.labels is None else self.outcome.messages(own, self.labels.rows)
+            sizes = neighbours.reference_bandwidths(u, k), neighbours.spacing(u, k)
+            self._cache.put(sources, index := _Index(centre, scale, u, *sizes, messages))
+        return index
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._cache = ReferenceCache()  # it does not watch reference_x, which may be large
+        super()._load_from_state_dict(*args)
+
+    def _encode(self, x: Rows) -> tuple[Tensor, Tensor]:
+        features = self.encoder(x)
+        check_finite("The encoder's output (is x standardised? did training diverge?)", features)
+        return self.outcome(features), self.embedding(x, features)
+
+    def _conform(self, x: Rows) -> Rows:
+        return self.reference.conform("x", x, self.calibration.reach.dtype)
+
+    def _targets(self, name: str, x: Rows, y: Rows) -> Tensor:
+        y = as_labels(name, y, self.outcome.classes, self.calibration.reach.dtype)
+        check_event_shape(name, y, "likelihood", torch.Size(self.outcome.shape))
+        count_rows("", {"x": as_tensors("x", x), name: y})
+        return y
+
+    def _weights(self, name: str, x: Rows, weight: Rows | None) -> Tensor:
+        like, rows = self.calibration.reach, count_rows("x", as_tensors("x", x))
+        if weight is None:
+            return like.new_ones(rows)
+        weight = torch.as_tensor(as_tensors(name, weight)).to(like)
+        if weight.shape != (rows,) or not (weight.isfinite() & (weight >= 0)).all():
+            raise ValueError(
+                f"{name} must hold one finite number, 0 or more, for each of {rows} rows."
+            )
+        return weight
+
+
+def _outcome_for(likelihood: nn.Module, features: object, rows: int) -> Outcome:
+    shape = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+    if not isinstance(shape, tuple) or len(shape) not in (2, 3) or shape[-2] != rows:
+        raise ValueError(
+            f"encoder returned {shape} for {rows} rows. It must return one tensor of shape "
+            "(rows, features) or (members, rows, features)."
+        )
+    members = shape[0] if len(shape) == 3 else None
+    if not isinstance(likelihood, Outcome):
+        return AnyConditional(likelihood, shape[-1], members or SHARED_ENCODER_MEMBERS)
+    needed = shape[-1], members or likelihood.members
+    if (likelihood.context, likelihood.members) != needed:
+        raise ValueError(
+            f"likelihood has context={likelihood.context} and members={likelihood.members}, but "
+            f"the encoder gives {shape}. Build it with context={needed[0]}, members={needed[1]}."
+        )
+    return likelihood
