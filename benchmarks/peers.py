@@ -1,14 +1,21 @@
 """The models that the FNP estimators are compared with."""
 
+import copy
 import math
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 from torch import distributions as dist
+from torch import nn
+
+from pyroflow.inference.density import validation_size
+from pyroflow.nn.members import MemberLinear, PeriodicMLP
+
+MEMBERS = 5
 
 
 class Regressor(BaseEstimator):
@@ -37,6 +44,91 @@ class Regressor(BaseEstimator):
     def predict_interval(self, X, level=0.9):
         draws = self.mixture(X).sample((4000,))
         return np.quantile(draws.numpy(), [(1 - level) / 2, (1 + level) / 2], axis=0)
+
+
+class Ensemble:
+    """Five networks of three hidden layers, trained by AdamW for twice the FNP's steps.
+
+    Like the FNP it has a cosine schedule, averaged weights, early stopping, and for up to 5,000
+    rows a second run on all of them. ``max_frequency`` adds the FNP's periodic embedding.
+    """
+
+    def __init__(self, learning_rate=1e-2, weight_decay=0.01, max_frequency=None):
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.max_frequency = max_frequency
+
+    def train_members(self, x, y, outputs):
+        order, width = torch.randperm(len(x)), 64 if len(x) < 20_000 else 128
+        held, kept = order.tensor_split([validation_size(len(x))])
+        body = PeriodicMLP(
+            x.shape[1],
+            (width,) * 3,
+            members=MEMBERS,
+            periodic=None if self.max_frequency else (),
+            waves=4 if len(x) < 2000 else 8,
+            max_frequency=self.max_frequency or 1.0,
+        )
+        start = nn.Sequential(body, MemberLinear(MEMBERS, width, outputs, gain=0.1))
+        steps, best = 2 * round(max(1200, 38 * len(kept) ** 0.5)), (math.inf, 0, None)
+        for check, network in enumerate(self.run(start, x[kept], y[kept], steps)):
+            with torch.no_grad():
+                loss = -self.distribution(network(x[held])).log_prob(y[held]).logsumexp(0).mean()
+            if loss < best[0]:
+                best = loss, check, copy.deepcopy(network)
+            elif check > best[1] + (10 if len(x) > 5000 else 30):
+                break
+        self.network_ = best[2]
+        if len(x) <= 5000:
+            self.network_ = next(
+                n for c, n in enumerate(self.run(start, x, y, steps)) if c == best[1]
+            )
+
+    def run(self, start, x, y, steps):
+        """The averaged network, 50 times along the way."""
+        network, average = copy.deepcopy(start), copy.deepcopy(start).requires_grad_(False)
+        optimizer = torch.optim.AdamW(
+            network.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True
+        )
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for step in range(1, steps + 1):
+            rows = torch.randint(len(x), (128 if len(x) < 2000 else 256,))
+            optimizer.zero_grad()
+            (-self.distribution(network(x[rows])).log_prob(y[rows]).mean()).backward()
+            optimizer.step()
+            schedule.step()
+            for averaged, weight in zip(average.parameters(), network.parameters(), strict=True):
+                averaged.lerp_(weight.detach(), 10 / (9 + step))
+            if step % (steps // 50) == 0:
+                yield average
+
+
+class EnsembleRegressor(Ensemble, Regressor):
+    def distribution(self, outputs):
+        scale = nn.functional.softplus(outputs[..., 1]) + 1e-4
+        return dist.Normal(outputs[..., 0], scale, validate_args=False)
+
+    def train(self, x, y):
+        self.train_members(torch.tensor(x).float(), torch.tensor(y).float(), 2)
+
+    def normals(self, x):
+        members = self.distribution(self.network_(torch.tensor(x)))
+        return members.loc.T, members.scale.T
+
+
+class EnsembleClassifier(Ensemble, ClassifierMixin, BaseEstimator):
+    def distribution(self, outputs):
+        return dist.Categorical(logits=outputs, validate_args=False)
+
+    def fit(self, X, y):
+        torch.manual_seed(0)
+        self.units_, self.classes_ = StandardScaler().fit(X), np.unique(y)
+        x = torch.tensor(self.units_.transform(X)).float()
+        self.train_members(x, torch.tensor(y), len(self.classes_))
+        return self
+
+    def predict_proba(self, X):
+        logits = self.network_(torch.tensor(self.units_.transform(X)))
+        return logits.double().softmax(-1).mean(0).numpy()
 
 
 class NGBoost(Regressor):

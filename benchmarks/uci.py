@@ -14,10 +14,16 @@ import peers
 from common import record, recorded
 from sklearn.model_selection import ParameterGrid, train_test_split
 
+import pyroflow as pf
+
 TABLES = "yacht", "energy", "concrete", "kin8nm", "power", "protein"
 MAX_GP_ROWS = 2000
+DECAYS = {"weight_decay": [0.01, 0.2]}
 # Each peer is tuned for each table. Ours is not.
 MODELS = {
+    "fnp": (pf.FNPRegressor, {"random_state": [0]}),
+    "ensemble": (peers.EnsembleRegressor, {"learning_rate": [3e-3, 1e-2], **DECAYS}),
+    "periodic_ensemble": (peers.EnsembleRegressor, {"max_frequency": [3, 30], **DECAYS}),
     "ngboost": (peers.NGBoost, {"depth": [3, 6]}),
     "gp": (peers.ExactGP, {}),
 }

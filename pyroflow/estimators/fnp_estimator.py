@@ -13,10 +13,9 @@ from torch import Tensor
 from pyroflow.estimators import splits
 from pyroflow.estimators.base import MIN_ROWS, Estimator
 from pyroflow.estimators.inputs import Columns, Converted, Images, Inputs, take
-from pyroflow.estimators.splits import Split
 from pyroflow.estimators.tables import checked_table
 from pyroflow.inference import defaults
-from pyroflow.inference.defaults import Examples, Plan
+from pyroflow.inference.defaults import Examples, Plan, Split
 from pyroflow.processes.forecast import Forecast
 from pyroflow.processes.residual import ResidualFNP
 
@@ -66,9 +65,9 @@ class FNPEstimator(Estimator):
             X = self._checked(X, reset=start is None, min_rows=MIN_ROWS)
             weight = _weights(sample_weight, X.shape[0])
             data, start = self._prepare(X, y, weight, start)
-            split, keys = self._split(data, groups, X_val is not None, start)
-            held_out = data.at(split.held) if X_val is None else self._examples(X_val, y_val)
-            self._train(data, split, held_out, keys, start)
+            folds, keys = self._folds(data, groups, X_val is not None, start)
+            given = None if X_val is None else self._examples(X_val, y_val)
+            self._train(data, folds, given, keys, start)
         return self
 
     def parents(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
@@ -95,7 +94,7 @@ class FNPEstimator(Estimator):
         return float(self.validation_novelty_[max(rank, 1) - 1])
 
     def _learn_y(self, y: Any, used: np.ndarray) -> Any:
-        """Set up the conversion of y from the ``used`` rows. Return what a warm start must share."""
+        """Learn to convert y from the ``used`` rows. Return what a warm start must share."""
         raise NotImplementedError
 
     def _convert_y(self, y: Any, rows: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -125,10 +124,10 @@ class FNPEstimator(Estimator):
         x, targets = Converted(self.inputs_, X), self._convert_y(y, len(used))
         return Examples(x, targets, weight, torch.as_tensor(used.nonzero()[0])), start
 
-    def _split(
+    def _folds(
         self, data: Examples, groups: Any, given: bool, start: _Start | None
-    ) -> tuple[Split, Split]:
-        """The positions of the rows to train on and to hold out, and their keys."""
+    ) -> tuple[list[Split], Split]:
+        """The positions of the rows to train on and to hold out, and the first fold's keys."""
         rows, y = data.positions, data.y[data.positions]
         if groups is None:
             parts = (data.at(rows[part]).load()[:2] for part in self.inputs_.blocks(len(rows)))
@@ -145,38 +144,41 @@ class FNPEstimator(Estimator):
         if start is not None and not given:
             followed = splits.follow(split, keys, start.keys)
             split = followed if min(map(len, followed)) else split
-        split = splits.keep_every_class(split, y) if labelled else split
-        if len(split.kept) < 2 or not (given or len(split.held)):
+        folds = [split]
+        if start is None and not given and len(rows) <= defaults.MAX_FOLD_ROWS:
+            folds += splits.further_folds(split, order, None if groups is None else keys)
+        if labelled:
+            folds = [splits.keep_every_class(fold, y) for fold in folds]
+        folds = [fold for fold in folds if len(fold.kept) > 1 and (given or len(fold.held))]
+        if not folds:
             raise ValueError(
-                f"Of {len(rows)} rows, {len(split.kept)} are needed to train and "
-                f"{len(split.held)} can be held out. Pass more rows or groups of each class, or X_val."
+                f"None of the {len(rows)} rows can be held out and leave two rows, and every "
+                "class, to train on. Pass more rows or groups, or X_val and y_val."
             )
-        return Split(*(rows[part] for part in split)), Split(*(keys[part] for part in split))
+        positions = [Split(rows[fold.kept], rows[fold.held]) for fold in folds]
+        return positions, Split(keys[folds[0].kept], keys[folds[0].held])
 
     def _train(
-        self, data: Examples, split: Split, held_out: Examples, keys: Split, start: _Start | None
+        self,
+        data: Examples,
+        folds: list[Split],
+        given: Examples | None,
+        keys: Split,
+        start: _Start | None,
     ) -> None:
-        kept, images = data.at(split.kept), len(self.inputs_.shape) == 3
-        plan = Plan.of(len(split.kept), images, self.max_steps, start is not None, self.verbose)
+        kept, images = data.at(folds[0].kept), len(self.inputs_.shape) == 3
+        plan = Plan.of(len(kept.positions), images, self.max_steps, start is not None, self.verbose)
         if start is None:
             classes = len(getattr(self, "classes_", ())) or None
-            untrained = defaults.build(kept, classes, self.inputs_.continuous)
+            program = defaults.build(kept, classes, self.inputs_.continuous)
         else:
-            untrained = copy.deepcopy(start.program)
-        defaults.observe(untrained, data)
-        fnp = copy.deepcopy(untrained)
-        self.history_ = defaults.train(fnp, kept, held_out, plan)
-        self.start_ = _Start(copy.deepcopy(fnp), keys, self.meaning_)
-        defaults.adopt_references(fnp, kept)
-        x, y, weight = held_out.load()
-        fnp.calibrate(x, y, weight)
-        self.validation_novelty_ = fnp.novelty(x).sort().values.double().numpy()
-        if len(split.held) and len(data.positions) <= defaults.MAX_REFIT_ROWS:
-            defaults.retrace(untrained, data, plan, self.history_)
-            untrained.calibration, fnp = fnp.calibration, untrained
-        self.references_ = defaults.adopt_references(fnp, data).numpy()
+            program = copy.deepcopy(start.program)
+        fitted = defaults.train(program, data, folds, given, plan)
+        self.history_, self.references_ = fitted.history, fitted.references.numpy()
+        self.start_ = _Start(fitted.first_run, keys, self.meaning_)
+        self.validation_novelty_ = fitted.held_out_novelty.sort().values.double().numpy()
         # In float64 a row's answer does not depend on its block. Convolutions would be too slow.
-        self.program_ = (fnp if images else fnp.double()).eval()
+        self.program_ = (fitted.program if images else fitted.program.double()).eval()
 
     def _examples(self, X: Any, y: Any) -> Examples:
         x = Converted(self.inputs_, self._checked(X))
@@ -197,7 +199,7 @@ class FNPEstimator(Estimator):
 
     @torch.no_grad()
     def _over_rows(self, X: Any, work: Callable[[list[Tensor], np.ndarray], Any]) -> list[Any]:
-        """``work(completions, positions)`` in blocks, with its tensors joined in the rows' order."""
+        """``work(completions, positions)`` in blocks, with its tensors joined in order."""
         check_is_fitted(self)
         X = self._checked(X)
         results: list[np.ndarray] = []

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyroflow.estimators.tables import TableEncoder, has_only_numbers, numeric_matrix
 from pyroflow.inference.gaussian import MAX_ROWS, Tails
+from pyroflow.nn.standardizer import Standardizer
 from pyroflow.rows import blocks
 
 BLOCK_ENTRIES = 2**22
@@ -100,19 +101,19 @@ class Columns(Inputs):
             if keep.sum() > 1 and _is_row_number(sample[:, column], y(chosen)):
                 keep[column] = False
         self.keep = np.flatnonzero(keep) if keep.any() else np.arange(1)
-        self.shape = (len(self.keep),)
         bits = ((whole & (low == 0) & (high == 1)) | (low == high))[self.keep]
         self.continuous = np.flatnonzero(~bits).tolist()
         values = torch.tensor(sample[:, self.keep[self.continuous]])
         self.tails = _Scaling(values, torch.tensor((high - low)[self.keep[self.continuous]]))
+        self.shape = (len(self.keep) + self.tails.extra,)
         self.donors = self(take(X, chosen[np.linspace(0, len(chosen) - 1, DONORS).astype(int)]))
         names = getattr(getattr(self.table, "categories", None), "categories_", [])
         self.layout = self.size, self.keep.tolist(), self.continuous, [list(n) for n in names]
 
     def __call__(self, X: Any) -> Tensor:
         x = torch.from_numpy(self._matrix(X)[:, self.keep])
-        x[:, self.continuous] = self.tails(x[:, self.continuous])
-        return x.clamp_(-_LIMIT, _LIMIT).float().contiguous()
+        x[:, self.continuous], linear = self.tails(x[:, self.continuous])
+        return torch.cat([x, linear], 1).clamp_(-_LIMIT, _LIMIT).float().contiguous()
 
     def completions(self, x: Tensor) -> list[Tensor]:
         gaps = x.isnan()
@@ -128,21 +129,24 @@ class Columns(Inputs):
 
 
 class _Scaling:
-    """:class:`Tails`, where a sample shows a column's spread; its whole range elsewhere."""
+    """Standardises, with heavy tails drawn in. Those columns also come as they are, for trends."""
 
     def __init__(self, sample: Tensor, extent: Tensor) -> None:
-        self.tails = Tails(sample) if sample.numel() else None
-        if self.tails is not None:
+        self.tails, self.extra = None, 0
+        if sample.numel():
+            self.tails = Tails(sample)
             # Mostly-zero columns are like bits: scaled up, only the rare ones would count.
             rare = (sample == self.tails.centre).double().mean(0) > 0.9
             self.tails.width = extent.where(rare, self.tails.width)
             self.tails.heavy &= ~rare
-            scaled = self.tails(sample)
-            spread, loc = torch.std_mean(scaled, 0)
-            self.loc, self.scale = loc * ~rare, spread.where(~rare & (spread > 0), 1)
+            self.extra = int(self.tails.heavy.sum())
+            self.units = Standardizer(len(rare), only=~rare).double().observe(self.tails(sample))
+            self.linear_units = Standardizer(len(rare)).double().observe(sample)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return x if self.tails is None else (self.tails(x) - self.loc) / self.scale
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.tails is None:
+            return x, x
+        return self.units(self.tails(x)), self.linear_units(x)[:, self.tails.heavy]
 
 
 def take(X: Any, index: Any) -> Any:

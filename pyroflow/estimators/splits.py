@@ -1,6 +1,6 @@
 """Which rows are held out for stopping and calibration."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,18 +9,12 @@ from sklearn.model_selection import GroupShuffleSplit
 from sklearn.utils import check_consistent_length
 from torch import Tensor
 
+from pyroflow.inference.defaults import Split
 from pyroflow.inference.density import validation_size
 
 
-class Split(NamedTuple):
-    """Of rows to train on and rows held out: their positions, or their keys."""
-
-    kept: Tensor
-    held: Tensor
-
-
 def split_rows(order: Tensor, groups: Any, *, given: bool = False) -> Split:
-    """Hold out whole ``groups``, or the first of a random ``order``; none if others are ``given``."""
+    """Hold out whole ``groups``, or the start of a random ``order``; none if rows are ``given``."""
     count, size = len(order), validation_size(len(order))
     if given and groups is not None:
         raise ValueError("Both groups and X_val are given. Pass one of them.")
@@ -32,6 +26,15 @@ def split_rows(order: Tensor, groups: Any, *, given: bool = False) -> Split:
         raise ValueError("groups has one value, so none can be held out. Pass at least two.")
     splitter = GroupShuffleSplit(1, test_size=size / count, random_state=int(order[0]))
     return Split(*map(torch.as_tensor, next(splitter.split(codes, groups=codes))))
+
+
+def further_folds(first: Split, order: Tensor, keys: Tensor | None) -> list[Split]:
+    """Four more, which hold out the rows that ``first`` keeps. Equal ``keys`` stay together."""
+    rest = order[torch.isin(order, first.kept)]
+    place = torch.arange(len(rest)) * 4 // len(rest)
+    if keys is not None:
+        place = keys[rest].unique(return_inverse=True)[1] % 4
+    return [Split(torch.cat([first.held, rest[place != k]]), rest[place == k]) for k in range(4)]
 
 
 def stratified_order(labels: Tensor) -> Tensor:

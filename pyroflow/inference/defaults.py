@@ -1,5 +1,6 @@
 """A residual FNP fitted with no tuning: the engine of the FNP estimators."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from pyroflow.nn.images import ConvEncoder
 from pyroflow.nn.members import PeriodicMLP
-from pyroflow.processes.calibration import stopping_loss
+from pyroflow.processes.calibration import Trial, stopping_loss
 from pyroflow.processes.outcomes import Classes, Numbers
 from pyroflow.processes.residual import ResidualFNP
 from pyroflow.training.fit import History, fit
@@ -20,11 +21,30 @@ MAX_REFERENCES = 20_000
 MAX_REFERENCE_ENTRIES = 2**24
 MAX_PERIODIC_COLUMNS = 64
 MAX_REFIT_ROWS = 5000  # past this, a tenth more rows is not worth a second run
-CHECKS = 25
+MAX_FOLD_ROWS = 2000
+FOLD_STEPS = 1000  # what further folds may cost in all
+CHECKS = 100
+
+
+class Split(NamedTuple):
+    """Of rows to train on and rows held out: their positions, or their keys."""
+
+    kept: Tensor
+    held: Tensor
+
+
+class Fitted(NamedTuple):
+    """A program with its references' positions, and one that never saw the held-out rows."""
+
+    program: ResidualFNP
+    references: Tensor
+    history: History
+    held_out_novelty: Tensor
+    first_run: ResidualFNP
 
 
 class Examples(NamedTuple):
-    """The rows at ``positions`` of x, y and weight. ``x`` may convert rows as they are asked for."""
+    """The rows at ``positions`` of x, y and weight. ``x`` may convert rows on demand."""
 
     x: Any
     y: Tensor
@@ -62,7 +82,7 @@ class Plan:
 
 
 def build(data: Examples, classes: int | None, continuous: Sequence[int]) -> ResidualFNP:
-    """Networks sized for ``data``. Call :func:`observe` and ``set_reference`` before use."""
+    """Networks sized for ``data``."""
     rows, (x, y, _) = len(data.positions), data.at(data.positions[:2]).load()
     encoder: torch.nn.Module
     head: dict[str, Any]
@@ -83,7 +103,7 @@ def build(data: Examples, classes: int | None, continuous: Sequence[int]) -> Res
     return ResidualFNP(encoder, outcome, x, num_data=rows)
 
 
-def observe(fnp: ResidualFNP, data: Examples) -> None:
+def _observe(fnp: ResidualFNP, data: Examples) -> None:
     """Set the marginal of y, which rows with no parent get."""
     weight, y = data.weight[data.positions].double(), data.y[data.positions]
     if (weight != weight[0]).any():  # repeat rows in proportion
@@ -94,23 +114,51 @@ def observe(fnp: ResidualFNP, data: Examples) -> None:
     fnp.outcome.observe(y)
 
 
-def train(fnp: ResidualFNP, data: Examples, held_out: Examples, plan: Plan) -> History:
-    """Train until the held-out rows stop improving."""
-    x, y, weight = held_out.load()
+def train(
+    start: ResidualFNP, data: Examples, folds: Sequence[Split], given: Examples | None, plan: Plan
+) -> Fitted:
+    """Train copies of ``start``: one to find when to stop, more to calibrate, one on all rows.
+
+    Args:
+        start: The weights that every run begins with.
+        data: All training rows.
+        folds: The first decides when to stop. The rest are run as far as they are cheap.
+        given: Rows to hold out in place of the first fold's.
+        plan: The schedule of every run.
+    """
+    _observe(start, data)
+    kept, held_out = data.at(folds[0].kept), (given or data.at(folds[0].held)).load()
+    first, (x, y, weight) = copy.deepcopy(start), held_out
 
     @torch.no_grad()
     def loss(epoch: int) -> float:
-        return stopping_loss(fnp.outcome, fnp.encode(x)[0], y, weight)
+        return stopping_loss(first.outcome, first.encode(x)[0], y, weight)
 
-    return _run(fnp, data, plan, loss, patience=8)
+    history = _run(first, kept, plan, loss, patience=CHECKS // 4)
+
+    def retrace(rows: Examples) -> ResidualFNP:
+        fnp = copy.deepcopy(start)
+        _run(fnp, rows, plan, lambda epoch: abs(epoch - history.best_epoch), patience=1)
+        return fnp
+
+    def trial(fnp: ResidualFNP, rows: Examples, held_out: Any) -> Trial:
+        fnp = copy.deepcopy(fnp)
+        _adopt_references(fnp, rows)
+        return fnp.trial(*held_out)
+
+    trials = [trial(first, kept, held_out)]
+    # A fifth of few rows sets the width badly, and flatters the epoch that it chose.
+    for fold in folds[1 : 1 + FOLD_STEPS // (history.best_epoch * plan.steps_per_epoch)]:
+        rows = data.at(fold.kept)
+        trials.append(trial(retrace(rows), rows, data.at(fold.held).load()))
+    again = given is None and len(data.positions) <= MAX_REFIT_ROWS
+    final = retrace(data) if again else copy.deepcopy(first)
+    final.calibration.fit(final.outcome, trials)
+    novelty = torch.cat([each.graph.novelty for each in trials])
+    return Fitted(final, _adopt_references(final, data), history, novelty, first)
 
 
-def retrace(fnp: ResidualFNP, data: Examples, plan: Plan, history: History) -> None:
-    """Repeat the run behind ``history`` on more rows, up to its best epoch."""
-    _run(fnp, data, plan, lambda epoch: abs(epoch - history.best_epoch), patience=1)
-
-
-def adopt_references(fnp: ResidualFNP, data: Examples) -> Tensor:
+def _adopt_references(fnp: ResidualFNP, data: Examples) -> Tensor:
     """Make the rows references, or a random part of very many; return their positions."""
     entries = fnp.reference.rows[0].numel() + fnp.outcome.members * (fnp.outcome.classes or 0)
     count = max(100, min(MAX_REFERENCES, MAX_REFERENCE_ENTRIES // entries))
@@ -126,7 +174,7 @@ def _run(
     fnp.set_reference(*data.at(data.positions[:2]).load())  # training reads only that it has labels
     loader: Any = DataLoader(
         data.positions.numpy(),  # type: ignore[arg-type]
-        batch_size=rows // plan.steps_per_epoch,
+        batch_size=max(rows // plan.steps_per_epoch, 2),
         shuffle=True,
         drop_last=True,
         collate_fn=lambda positions: data.at(positions).load(),

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from pyroflow.checks import check_count, check_trailing
 
 _PRUNED = 1e-3  # a squared norm under which a column's weights count as switched off
-_GRACE_STEPS = 100
+_EACH, _SHARED, _SIZE = 1.5, 2.0, 0.5  # strengths of the three parts of the prior
+_GRACE_STEPS = 30
 _FREE_COLUMNS = 32  # past so many, columns are seldom either needed or useless
 
 
@@ -57,8 +58,8 @@ class MemberMLP(nn.Module):
 class PeriodicMLP(nn.Module):
     """Several encoders of a standardised table: ``(rows, inputs)`` to ``(members, rows, H)``.
 
-    Each numeric column is joined by sine waves of itself. The first members are smooth and
-    strongly regularised, and the last resolve fine detail, so that validation rows can weigh them.
+    Each numeric column is joined by sine waves of itself. The first members' waves are slow and
+    the last resolve fine detail, so that validation rows can choose between them.
 
     Args:
         inputs: The number of columns.
@@ -74,7 +75,6 @@ class PeriodicMLP(nn.Module):
 
     periodic: Tensor
     pace: Tensor
-    strength: Tensor
     steps: Tensor
 
     def __init__(
@@ -93,7 +93,6 @@ class PeriodicMLP(nn.Module):
         columns = range(inputs) if periodic is None else periodic
         self.register_buffer("periodic", torch.tensor(list(columns), dtype=torch.long))
         self.register_buffer("pace", _spaced(0.3, max_frequency, members).view(-1, 1, 1, 1))
-        self.register_buffer("strength", _spaced(3.0, 0.5, members))
         self.register_buffer("steps", torch.zeros(()))
         shape = members, 1, check_count("waves", waves), len(columns)
         self.frequency = nn.Parameter(torch.randn(shape))
@@ -121,14 +120,13 @@ class PeriodicMLP(nn.Module):
         waved = waved.sum(1)
         each = (torch.cat([plain, waved], 1) + _PRUNED).log().sum(1)
         # Members that share the evidence about a column tell noise from signal far better.
-        shares = self.strength / self.strength.sum()
-        shared = (plain.index_add(1, self.periodic, waved).T @ shares + _PRUNED).log().sum()
-        sparsity = 1.5 * each @ self.strength + 2 * len(each) * shared
+        shared = (plain.index_add(1, self.periodic, waved).mean(0) + _PRUNED).log().sum()
+        sparsity = _EACH * each.sum() + _SHARED * len(each) * shared
         size = _squared_norms(self.first, *self.rest)
         # A column that acts only through others would be switched off before it showed its use.
         ramp = (self.steps / _GRACE_STEPS).clamp(max=1)
         self.steps += torch.is_grad_enabled()
-        return min(1, _FREE_COLUMNS / self.inputs) * ramp * sparsity + 0.5 * size @ self.strength
+        return min(1, _FREE_COLUMNS / self.inputs) * ramp * sparsity + _SIZE * size.sum()
 
     def _first_weights(self) -> tuple[Tensor, Tensor]:
         plain, waved = self.first.weight.tensor_split([self.inputs], 1)

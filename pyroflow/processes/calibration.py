@@ -1,5 +1,9 @@
 """The few numbers of a residual FNP that held-out rows set."""
 
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +13,15 @@ from pyroflow.processes.outcomes import Outcome
 _STEPS = 80
 _COVERED = 0.95  # the share of held-out rows that must be all but sure to have a parent
 _SURE = -7.0
+
+
+class Trial(NamedTuple):
+    """Held-out rows: the members' own parameters, the graph before any widening, and the truth."""
+
+    own: Tensor
+    graph: Graph
+    y: Tensor
+    weight: Tensor
 
 
 class Calibration(nn.Module):
@@ -28,30 +41,40 @@ class Calibration(nn.Module):
 
     def read(self, values: Tensor) -> Settings:
         logits, close, outcome = values.split(self.sizes)
-        return Settings(logits.log_softmax(0), close, outcome)
+        return Settings((1.5 * logits).log_softmax(0), close, outcome)
+
+    def fit(self, outcome: Outcome, trials: Sequence[Trial]) -> None:
+        """Widen the kernel if held-out rows lie apart, as new groups do; then fit the rest."""
+        own, graph, y, weight = _pooled(trials)
+        for reach in 1.25 ** torch.arange(32).to(own):
+            if (log_no_parent(graph.log_probs / reach) < _SURE).float().mean() >= _COVERED:
+                break
+        self.reach.copy_(reach)
+        if not outcome.num_settings:
+            return
+        graph = graph._replace(log_probs=graph.log_probs / reach)
+        values = torch.zeros_like(self.values, requires_grad=True)
+        optimizer = torch.optim.Adam([values], 0.1, betas=(0.8, 0.99))
+        with torch.enable_grad():
+            for _ in range(_STEPS):
+                predicted = forecast(outcome, own, graph, self.read(values)).distribution
+                loss = 0.5 * values.square().sum() - weight @ predicted.log_prob(y)
+                (values.grad,) = torch.autograd.grad(loss, values)
+                optimizer.step()
+        self.values.copy_(values.detach())
 
 
-def calibrate(
-    calibration: Calibration, outcome: Outcome, own: Tensor, graph: Graph, y: Tensor, weight: Tensor
-) -> None:
-    """Widen the kernel if held-out rows lie apart, as new groups do; then fit the rest."""
-    reaches = 1.25 ** torch.arange(32).to(own)
-    short = [
-        (log_no_parent(graph.log_probs / r) < _SURE).float().mean() < _COVERED for r in reaches
-    ]
-    calibration.reach.copy_(reaches[int(sum(short[:-1]))])
-    if not outcome.num_settings:
-        return
-    graph = graph._replace(log_probs=graph.log_probs / calibration.reach)
-    values = torch.zeros_like(calibration.values, requires_grad=True)
-    optimizer = torch.optim.Adam([values], 0.1, betas=(0.8, 0.99))
-    with torch.enable_grad():
-        for _ in range(_STEPS):
-            predicted = forecast(outcome, own, graph, calibration.read(values)).distribution
-            loss = 0.5 * values.square().sum() - weight @ predicted.log_prob(y)
-            (values.grad,) = torch.autograd.grad(loss, values)
-            optimizer.step()
-    calibration.values.copy_(values.detach())
+def _pooled(trials: Sequence[Trial]) -> Trial:
+    if len(trials) == 1:
+        return trials[0]
+    own, graphs, y, weight = zip(*trials, strict=True)
+    indices, *by_row, messages = zip(*graphs, strict=True)
+    starts = itertools.accumulate(map(len, messages[:-1]), initial=0)
+    shifted = [part + start for part, start in zip(indices, starts, strict=True)]
+    width = min(part.shape[1] for part in shifted)
+    joined = (torch.cat([part[:, :width] for part in parts]) for parts in (shifted, *by_row))
+    graph = Graph(*joined)._replace(messages=torch.cat(messages))  # type: ignore[arg-type]
+    return Trial(torch.cat(own), graph, torch.cat(y), torch.cat(weight))
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from pyroflow.processes import graphs, neighbours
 from pyroflow.processes.outcomes import Evidence, Outcome
 
 PRIOR_PARENTS = 8.0  # imagined parents whose residual is 0
+_TRUST_LOG_PROB = -50.0  # of the nearest edge, where a third of a trend is left
 
 
 class Graph(NamedTuple):
@@ -22,6 +23,10 @@ class Graph(NamedTuple):
     weights: Tensor | float = 1.0
     messages: Tensor | None = None
 
+    @property
+    def novelty(self) -> Tensor:
+        return self.distances[:, :3].mean(-1)
+
 
 class Settings(NamedTuple):
     """What held-out rows decide: the members' weights, the say of close parents, the width."""
@@ -32,18 +37,20 @@ class Settings(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """A mixture for each row: of S members, and of the marginal of y if it has no parent.
+    """A mixture for each row: of S members if it has a parent, and of O fallbacks if it has none.
 
     Attributes:
-        log_weights: ``(N, S)``. Each row's weights sum to its chance of having a parent.
+        log_weights: The members', ``(N, S)``. They sum to the row's chance of having a parent.
         parameters: The members', ``(N, S, P)``.
-        log_orphan: The log probability of no parent, ``(N,)``.
+        log_orphan: The fallbacks' weights, ``(N, O)``.
+        fallback: Their parameters, ``(N, O, P)``.
     """
 
     outcome: Outcome
     log_weights: Tensor
     parameters: Tensor
     log_orphan: Tensor
+    fallback: Tensor
 
     @property
     def members(self) -> Any:
@@ -52,23 +59,18 @@ class Forecast(NamedTuple):
 
     @property
     def distribution(self) -> Any:
-        marginal = self.outcome.marginal().detach().expand(len(self.parameters), 1, -1)
         return self.outcome.mixture(
-            torch.cat([self.log_weights, self.log_orphan[:, None]], 1),
-            torch.cat([self.parameters, marginal], 1),
+            torch.cat([self.log_weights, self.log_orphan], 1),
+            torch.cat([self.parameters, self.fallback], 1),
         )
 
     @staticmethod
     def average(forecasts: Sequence["Forecast"]) -> "Forecast":
         """The equal mixture of several forecasts for the same rows."""
-        outcomes, log_weights, parameters, log_orphans = zip(*forecasts, strict=True)
-        log_count = math.log(len(forecasts))
-        return Forecast(
-            outcomes[0],
-            torch.cat(log_weights, 1) - log_count,
-            torch.cat(parameters, 1),
-            torch.stack(log_orphans).logsumexp(0) - log_count,
-        )
+        outcomes, *parts = zip(*forecasts, strict=True)
+        log_weights, parameters, log_orphan, fallback = (torch.cat(part, 1) for part in parts)
+        share = -math.log(len(forecasts))
+        return Forecast(outcomes[0], log_weights + share, parameters, log_orphan + share, fallback)
 
 
 def hear(
@@ -94,10 +96,16 @@ def log_no_parent(log_probs: Tensor) -> Tensor:
     return graphs.log_complement(log_probs).sum(-1)
 
 
+def orphaned(outcome: Outcome, parameters: Tensor, graph: Graph, settings: Settings) -> Tensor:
+    """``(..., N, 1, P)``: what a row gets if it has no parent."""
+    trust = (-graph.log_probs[:, 0] / _TRUST_LOG_PROB).exp()
+    return outcome.orphaned(parameters, settings.log_shares.exp(), trust).unsqueeze(-2)
+
+
 def forecast(outcome: Outcome, own: Tensor, graph: Graph, settings: Settings) -> Forecast:
     """The chance of no parent is exact. Given any, the edges enter by their means."""
-    log_orphan = log_no_parent(graph.log_probs)
-    log_known = (-log_orphan.expm1()).clamp(min=1e-30).log()[:, None]
-    edges = (graph.log_probs - log_known).exp()
-    parameters = hear(outcome, own, graph, edges, settings)
-    return Forecast(outcome, log_known + settings.log_shares, parameters, log_orphan)
+    log_orphan = log_no_parent(graph.log_probs)[:, None]
+    log_known = (-log_orphan.expm1()).clamp(min=1e-30).log()
+    parameters = hear(outcome, own, graph, (graph.log_probs - log_known).exp(), settings)
+    fallback = orphaned(outcome, own, graph, settings)
+    return Forecast(outcome, log_known + settings.log_shares, parameters, log_orphan, fallback)

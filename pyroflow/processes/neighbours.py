@@ -49,7 +49,7 @@ def bandwidths(surveyed: Neighbours, k: int) -> Tensor:
     distances are alike, and in few, the nearest 20 dominate. Nine in ten references share one
     bandwidth. Those in the tails reach further, but an outlier cannot claim the space around it.
     """
-    rank_square = surveyed.squares[:, : _SURVEY_RANK + 1][:, -1]
+    rank_square = surveyed.squares[:, : min(_SURVEY_RANK, max(k // 3, 2)) + 1][:, -1]
     usual = rank_square.quantile(0.9).clamp(min=1e-3)
     return rank_square.clamp(usual, 3 * usual) / max(math.log(k / 10), 0.7)
 

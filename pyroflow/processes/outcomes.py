@@ -57,8 +57,12 @@ class Outcome(nn.Module):
         raise NotImplementedError
 
     def marginal(self) -> Tensor:
-        """``(P,)``: the parameters of a row with no parent."""
+        """``(P,)``: the parameters of the marginal of y."""
         raise NotImplementedError
+
+    def orphaned(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
+        """``(..., N, P)`` for rows with no parent, where the members keep ``trust`` ``(N,)``."""
+        return self.marginal().expand(*parameters.shape[:-2], -1)
 
     def distribution(self, parameters: Tensor) -> Any:
         raise NotImplementedError
@@ -128,14 +132,15 @@ class Numbers(Outcome):
         return self._pack(log_weights, self.log_df.expand_as(logits), loc, log_scale)
 
     def messages(self, own: Tensor, y: Tensor) -> Tensor:
-        """The residual in units of its component's scale, softly clipped, and its log size."""
+        """The residual in units of its component's scale, and the excess of its clipped square."""
         log_weights, log_df, loc, log_scale = self._unpack(own)
         y, scale = self._standardized(y), log_scale.exp()
         with torch.no_grad():
             each = student_log_prob(y, self._df(log_df), loc, scale).sum(-1, keepdim=True)
         residual = ((log_weights.detach() + each).softmax(-2) * (y - loc) / scale).sum(-2)
-        log_size = residual.hypot(residual.new_ones(())).log() - 0.3  # about 0 on average
-        return torch.cat([3 * (residual / 3).asinh(), log_size], -1)
+        # Pooled in asinh, one outlier counts for little and many that agree count in full.
+        square, df = (10 * (residual / 10).tanh()).square(), self._df(log_df[..., 0, :])
+        return torch.cat([(residual / 2).asinh(), square * (df - 1) / (df + 1) - 1], -1)
 
     def combine(
         self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
@@ -143,9 +148,9 @@ class Numbers(Outcome):
         log_weights, log_df, loc, log_scale = self._unpack(own)
         wider, apart, lighter, heed, closer = own.new_zeros(5) if settings is None else settings
         if parents is not None:
-            shift, stretch = parents.z.unsqueeze(-2).chunk(2, -1)
-            loc = torch.addcmul(loc, log_scale.exp(), shift)
-            log_scale = log_scale + heed.exp() * stretch
+            shift, excess = parents.z.unsqueeze(-2).chunk(2, -1)
+            loc = torch.addcmul(loc, log_scale.exp(), shift.sinh(), value=2)
+            log_scale = log_scale + 0.5 * (0.5 * heed).exp() * excess.clamp(min=-0.75).log1p()
             wider = wider + 0.3 * closer * parents.closeness[:, None, None, None]
         if settings is not None:
             means = (log_weights.exp() * loc).sum(-2, keepdim=True)
@@ -164,6 +169,18 @@ class Numbers(Outcome):
             if self.moments.count
             else 0 * scale * one,
         )
+
+    def orphaned(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
+        """The marginal's spread at once, but its mean only slowly: trends outlast the data."""
+        log_weights, _, loc, _ = self._unpack(parameters)
+        means, shares = (log_weights.exp() * loc).sum(-2), shares[:, None]
+        mean = (shares * means).sum(-2, keepdim=True)
+        disagreement = (shares * (means - mean).square()).sum(-2, keepdim=True)
+        log_weights, log_df, loc, log_scale = self._unpack(self.marginal())
+        trust = trust[:, None, None]
+        doubt = trust * ((1 - trust) * (mean - loc).square() + disagreement)
+        log_scale = 0.5 * ((2 * log_scale).exp() + doubt).log()
+        return self._pack(log_weights, log_df, loc + trust * (mean - loc), log_scale)
 
     def distribution(self, parameters: Tensor) -> StudentMixture:
         log_weights, log_df, loc, log_scale = self._unpack(parameters)

@@ -11,11 +11,11 @@ from pyroflow.checks import check_count, check_finite
 from pyroflow.modes import evaluating, is_predicting, predicting
 from pyroflow.module import Module, program_method
 from pyroflow.processes import neighbours
-from pyroflow.processes.calibration import Calibration, calibrate
+from pyroflow.processes.calibration import Calibration, Trial
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
 from pyroflow.processes.embedding import Embedding
-from pyroflow.processes.forecast import Forecast, Graph, forecast, hear
+from pyroflow.processes.forecast import Forecast, Graph, forecast, hear, orphaned
 from pyroflow.processes.outcomes import AnyConditional, Outcome
 from pyroflow.processes.process import BLOCK_ROWS, Parents
 from pyroflow.processes.reference import ReferenceCache, StoredRows, as_labels
@@ -112,7 +112,9 @@ class ResidualFNP(Module):
             own, graph, plate, edges = self._dag(step, x)
             messages = None if self.labels is None else self.outcome.messages(own, y)
             graph = graph._replace(weights=weight[graph.indices], messages=messages)
-            parameters = self._or_marginal(edges, hear(self.outcome, own, graph, edges))
+            parameters = hear(self.outcome, own, graph, edges).where(
+                _has_parent(edges), self.outcome.marginal()
+            )
             with plate, step.scale(weight.clamp(min=1e-30)):
                 observed = y[:, None].expand(-1, self.outcome.members, *self.outcome.shape)
                 step.sample("y", self.outcome.distribution(parameters).to_event(1), observed)
@@ -138,11 +140,14 @@ class ResidualFNP(Module):
 
     def calibrate(self, x: Rows, y: Rows, weight: Rows | None = None) -> None:
         """Weigh the members and set the predictions' width on held-out rows, not references."""
-        y, weight = self._targets("y", x, y), self._weights("weight", x, weight)
-        self.calibration.reach.fill_(1)
-        with torch.no_grad():
-            own, graph = self._search(x)
-        calibrate(self.calibration, self.outcome, own, graph, y, weight)
+        self.calibration.fit(self.outcome, [self.trial(x, y, weight)])
+
+    @torch.no_grad()
+    def trial(self, x: Rows, y: Rows, weight: Rows | None = None) -> Trial:
+        """What calibration needs of held-out rows. Those of several folds can be pooled."""
+        own, graph = self._search(x)
+        graph = graph._replace(log_probs=graph.log_probs * self.calibration.reach)
+        return Trial(own, graph, self._targets("y", x, y), self._weights("weight", x, weight))
 
     @torch.no_grad()
     def parents(self, x: Rows, k: int = 5) -> Parents:
@@ -155,7 +160,7 @@ class ResidualFNP(Module):
     @torch.no_grad()
     def novelty(self, x: Rows) -> Tensor:
         """The distance in u to the three nearest references, in units of their usual spacing."""
-        return self._search(x)[1].distances[:, :3].mean(-1)
+        return self._search(x)[1].novelty
 
     @torch.no_grad()
     def embed(self, x: Rows) -> Tensor:
@@ -207,12 +212,11 @@ class ResidualFNP(Module):
         member = step.sample("member", dist.Categorical(logits=settings.log_shares))
         with step.plate("leaves", len(own), len(own)):
             edges = step.sample("A", FixedEdges(graph.log_probs.exp()).to_event(1))
-            parameters = self._or_marginal(edges, hear(self.outcome, own, graph, edges, settings))
+            parameters = hear(self.outcome, own, graph, edges, settings).where(
+                _has_parent(edges), orphaned(self.outcome, own, graph, settings)
+            )
             chosen = nn.functional.one_hot(member, self.outcome.members)[..., None]
             return step.sample("y", self.outcome.distribution((parameters * chosen).sum(-2)), y)
-
-    def _or_marginal(self, edges: Tensor, parameters: Tensor) -> Tensor:
-        return parameters.where(edges.sum(-1)[..., None, None] > 0, self.outcome.marginal())
 
     def _batch_graph(self, x: Rows) -> tuple[Tensor, Graph]:
         own, raw = self._encode(x)
@@ -272,6 +276,10 @@ class ResidualFNP(Module):
                 f"{name} must hold one finite number, 0 or more, for each of {rows} rows."
             )
         return weight
+
+
+def _has_parent(edges: Tensor) -> Tensor:
+    return edges.sum(-1)[..., None, None] > 0
 
 
 def _outcome_for(likelihood: nn.Module, features: object, rows: int) -> Outcome:
