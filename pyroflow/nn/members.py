@@ -12,8 +12,7 @@ from pyroflow.checks import check_count, check_trailing
 
 _PRUNED = 1e-3  # a squared norm under which a column's weights count as switched off
 _EACH, _SHARED, _SIZE = 1.5, 2.0, 0.5  # strengths of the three parts of the prior
-_GRACE_STEPS = 30
-_FREE_COLUMNS = 32  # past so many, columns are seldom either needed or useless
+_FREE_COLUMNS = 256  # past so many, columns are seldom either needed or useless
 
 
 class MemberLinear(nn.Module):
@@ -75,7 +74,6 @@ class PeriodicMLP(nn.Module):
 
     periodic: Tensor
     pace: Tensor
-    steps: Tensor
 
     def __init__(
         self,
@@ -93,7 +91,6 @@ class PeriodicMLP(nn.Module):
         columns = range(inputs) if periodic is None else periodic
         self.register_buffer("periodic", torch.tensor(list(columns), dtype=torch.long))
         self.register_buffer("pace", _spaced(0.3, max_frequency, members).view(-1, 1, 1, 1))
-        self.register_buffer("steps", torch.zeros(()))
         shape = members, 1, check_count("waves", waves), len(columns)
         self.frequency = nn.Parameter(torch.randn(shape))
         self.phase = nn.Parameter(2 * math.pi * torch.rand(shape))
@@ -123,10 +120,7 @@ class PeriodicMLP(nn.Module):
         shared = (plain.index_add(1, self.periodic, waved).mean(0) + _PRUNED).log().sum()
         sparsity = _EACH * each.sum() + _SHARED * len(each) * shared
         size = _squared_norms(self.first, *self.rest)
-        # A column that acts only through others would be switched off before it showed its use.
-        ramp = (self.steps / _GRACE_STEPS).clamp(max=1)
-        self.steps += torch.is_grad_enabled()
-        return min(1, _FREE_COLUMNS / self.inputs) * ramp * sparsity + _SIZE * size.sum()
+        return min(1, _FREE_COLUMNS / self.inputs) * sparsity + _SIZE * size.sum()
 
     def _first_weights(self) -> tuple[Tensor, Tensor]:
         plain, waved = self.first.weight.tensor_split([self.inputs], 1)

@@ -11,7 +11,7 @@ from pyroflow.processes import graphs, neighbours
 from pyroflow.processes.outcomes import Evidence, Outcome
 
 PRIOR_PARENTS = 8.0  # imagined parents whose residual is 0
-_TRUST_LOG_PROB = -50.0  # of the nearest edge, where a third of a trend is left
+_TRUST_LOG_PROB = -100.0  # of the nearest edge, where a third of a trend is left
 
 
 class Graph(NamedTuple):
@@ -98,7 +98,7 @@ def log_no_parent(log_probs: Tensor) -> Tensor:
 
 def orphaned(outcome: Outcome, parameters: Tensor, graph: Graph, settings: Settings) -> Tensor:
     """``(..., N, 1, P)``: what a row gets if it has no parent."""
-    trust = (-graph.log_probs[:, 0] / _TRUST_LOG_PROB).exp()
+    trust = (-(graph.log_probs[:, 0] / _TRUST_LOG_PROB).square()).exp()
     return outcome.orphaned(parameters, settings.log_shares.exp(), trust).unsqueeze(-2)
 
 

@@ -23,6 +23,7 @@ from pyroflow.processes.step import Step
 from pyroflow.rows import Rows, as_tensors, blocks, count_rows, take_rows
 
 SHARED_ENCODER_MEMBERS = 4
+_RISE_STEPS, _FADE_STEPS, _LEAST = 30, 300, 0.2
 
 
 class _Index(NamedTuple):
@@ -68,6 +69,7 @@ class ResidualFNP(Module):
 
     parallel = True
     reference_weight: Tensor
+    steps: Tensor
 
     def __init__(
         self,
@@ -95,6 +97,7 @@ class ResidualFNP(Module):
         self.outcome = _outcome_for(likelihood, features, count_rows("x", some)).to(like)
         self.embedding = Embedding(some, features).to(like)
         self.calibration = Calibration(self.outcome).to(like)
+        self.register_buffer("steps", like.new_ones(()))
         self.set_reference(self.reference.rows, reference_y)
         if self.labels is not None:
             self.outcome.observe(self.labels.rows)
@@ -119,7 +122,8 @@ class ResidualFNP(Module):
                 observed = y[:, None].expand(-1, self.outcome.members, *self.outcome.shape)
                 step.sample("y", self.outcome.distribution(parameters).to_event(1), observed)
             penalty = self.outcome.penalty(own, y, weight, self.num_data)
-            pyro.factor(self.prefix + "prior", -penalty - getattr(self.encoder, "penalty", int)())
+            penalty = penalty + getattr(self.encoder, "penalty", int)()
+            pyro.factor(self.prefix + "prior", -self._prior_weight() * penalty)
             return y
 
     @program_method
@@ -191,6 +195,14 @@ class ResidualFNP(Module):
         self.reference = StoredRows("reference_x", x, like.dtype).to(like.device)
         self.labels, self._cache = labels, ReferenceCache()
         self.register_buffer("reference_weight", weight.clone())
+
+    def _prior_weight(self) -> Tensor:
+        """It fades as training goes on, so that early stopping also chooses its strength."""
+        self.steps += torch.is_grad_enabled()
+        # Without a slow start, a column that acts only through others is switched off unseen.
+        return (self.steps / _RISE_STEPS).clamp(max=1) * (_FADE_STEPS / self.steps).square().clamp(
+            _LEAST, 1
+        )
 
     def _dag(self, step: Step, x: Rows) -> tuple[Tensor, Graph, pyro.plate, Tensor]:
         own, graph = step.once("graph", lambda: self._batch_graph(self._conform(x)))
