@@ -3,7 +3,7 @@
 from pyroflow.nn.conv_field import ConvField
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.fields import Field
-from pyroflow.nn.heads import BernoulliHead, CategoricalHead, NormalHead
+from pyroflow.nn.heads import BernoulliHead, CategoricalHead, CountHead, NormalHead, StudentTHead
 from pyroflow.nn.images import ConvEncoder
 from pyroflow.nn.members import PeriodicMLP
 from pyroflow.nn.networks import MLP, SetEncoder
@@ -15,10 +15,12 @@ __all__ = [
     "CategoricalHead",
     "ConvEncoder",
     "ConvField",
+    "CountHead",
     "DenseField",
     "Field",
     "NormalHead",
     "PeriodicMLP",
     "SetEncoder",
     "Standardizer",
+    "StudentTHead",
 ]

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import pyro.distributions as dist
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from pyroflow.checks import check_count, check_finite, check_positive, check_trailing
@@ -62,7 +64,52 @@ class NormalHead(_Head):
     def forward(self, context: Tensor) -> dist.TorchDistribution:
         loc, raw_scale = self.outputs(context).unbind(-len(self.shape))
         scale = (softplus(raw_scale) + self.min_scale) * self.units.scale
-        return dist.Normal(self.units.inverse(loc), scale).to_event(len(self.shape) - 1)
+        return self._family(self.units.inverse(loc), scale).to_event(len(self.shape) - 1)
+
+    def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return dist.Normal(loc, scale)
+
+
+class StudentTHead(NormalHead):
+    """:class:`NormalHead` with heavy tails: its degrees of freedom, above 2, are learned.
+
+    >>> StudentTHead(context=2)(torch.zeros(5, 2)).df.shape
+    torch.Size([5])
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.log_df = nn.Parameter(torch.ones(self.shape[1:]))
+
+    def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return dist.StudentT(2 + self.log_df.exp(), loc, scale)
+
+
+class CountHead(_Head):
+    """Independent negative binomial counts, of size or shape ``features``; ``()`` for a scalar.
+
+    The context sets the mean. The dispersion is learned, and can approach the Poisson's.
+
+    >>> CountHead(3, context=2)(torch.zeros(5, 2)).sample().shape
+    torch.Size([5, 3])
+    """
+
+    def __init__(
+        self,
+        features: int | Sequence[int] = (),
+        *,
+        context: int,
+        hidden: Sequence[int] = (64,),
+        name: str | None = None,
+    ) -> None:
+        super().__init__(event_shape(features), context, hidden, name)
+        self.log_total = nn.Parameter(torch.ones(self.shape))
+        self.units = Standardizer(*self.shape)
+
+    def forward(self, context: Tensor) -> dist.TorchDistribution:
+        usual = self.units.loc.where(self.units.loc > 0, 1)
+        logits = self.outputs(context) + usual.log() - self.log_total
+        return dist.NegativeBinomial(self.log_total.exp(), logits=logits).to_event(len(self.shape))
 
 
 class BernoulliHead(_Head):

@@ -54,7 +54,9 @@ class ConvEncoder(nn.Module):
         h = (self._jittered(x) if self.training else x).to(memory_format=torch.channels_last)
         for stage in self.stages:
             h = stage(h)
-        return self.last(h)
+        # Unnormalised, the weak features of a strange image would lie near all others.
+        features = self.last(h)
+        return nn.functional.normalize(features) * features.shape[1] ** 0.5 / 2
 
     def _jittered(self, x: Tensor) -> Tensor:
         for dim, shift in zip((2, 3), self.shifts, strict=True):

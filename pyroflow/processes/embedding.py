@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from pyroflow.rows import Rows, named_tensors
 
-MAX_INPUT_SIZE = 64
+MAX_INPUT_SIZE = 128
+MAX_IMAGE_SIDE = 14
 MEMBERS_SIZE = 32
 MAX_FEATURE_SIZE = 256
 
@@ -15,8 +16,7 @@ MAX_FEATURE_SIZE = 256
 class Embedding(nn.Module):
     """Keeps distances between inputs, which a network alone would not, and adds what it learned.
 
-    Wide parts are projected at random. Pixels and integer codes, whose distances mean little,
-    stay out.
+    Images are shrunk, and wide parts projected at random. Integer codes stay out.
     """
 
     of_inputs: Tensor | None
@@ -24,7 +24,7 @@ class Embedding(nn.Module):
 
     def __init__(self, x: Rows, features: Tensor) -> None:
         super().__init__()
-        inputs = sum(part[0].numel() for part in _coordinates(x))
+        inputs = sum(part.shape[1] for part in _coordinates(x))
         width = features.numel() // features.shape[-2]
         size = MEMBERS_SIZE if features.dim() == 3 else MAX_FEATURE_SIZE
         self.sizes = [n for n in (min(inputs, MAX_INPUT_SIZE), min(width, size)) if n]
@@ -35,9 +35,7 @@ class Embedding(nn.Module):
     def forward(self, x: Rows, features: Tensor) -> Tensor:
         """``(N, U)``, before :meth:`units`."""
         parts = [_project(features.movedim(-2, 0).flatten(1), self.of_features)]
-        if inputs := [
-            part.reshape(len(part), math.prod(part.shape[1:])) for part in _coordinates(x)
-        ]:
+        if inputs := _coordinates(x):
             parts.insert(0, _project(torch.cat(inputs, -1).to(features), self.of_inputs))
         return torch.cat(parts, -1)
 
@@ -49,9 +47,15 @@ class Embedding(nn.Module):
 
 
 def _coordinates(x: Rows) -> list[Tensor]:
-    return [
-        part for _, part in named_tensors("x", x) if part.is_floating_point() and part.dim() < 4
-    ]
+    parts = (_shrunk(part) for _, part in named_tensors("x", x) if part.is_floating_point())
+    return [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
+
+
+def _shrunk(part: Tensor) -> Tensor:
+    if part.dim() != 4:
+        return part
+    height, width = (min(size, MAX_IMAGE_SIDE) for size in part.shape[2:])
+    return nn.functional.adaptive_avg_pool2d(part, (height, width))
 
 
 def _projection(inputs: int, outputs: int) -> Tensor | None:
