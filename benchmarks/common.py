@@ -1,5 +1,6 @@
 """Interleaved timing, and results that are saved as they come."""
 
+import copy
 import json
 import statistics
 import time
@@ -45,6 +46,15 @@ def record(benchmark, case, result, save=True):
         results = recorded(benchmark) | {case: result}
         lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items()]
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def lost_by_shuffle(model, x, y, marginal):
+    """The share of an FNP estimator's gain over ``marginal`` that needs its references' labels."""
+    score, shuffled = model.log_prob(x, y).mean(), copy.deepcopy(model)
+    program = shuffled.program_
+    order = np.random.default_rng(0).permutation(program.reference.count)
+    program.set_reference(program.reference.rows, program.labels.rows[order])
+    return (score - shuffled.log_prob(x, y).mean()) / (score - marginal)
 
 
 def c2st(reference, samples):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import record
+from common import lost_by_shuffle, record
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
@@ -60,6 +60,7 @@ def classify(train, test, strange):
         "novelty_auroc": roc_auc_score(is_strange, np.concatenate([usual, other])),
         "false_alarms": np.mean(usual > model.novelty_threshold(0.05)),
         "strange_confidence": model.predict_proba(strange[:2000]).max(1).mean(),
+        "lost_by_shuffle": lost_by_shuffle(model, *(part[:2000] for part in test), -np.log(10)),
         "cpu_seconds": seconds,
     }
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import peers
-from common import record, recorded
+from common import lost_by_shuffle, record, recorded
+from scipy import stats
 from sklearn.model_selection import ParameterGrid, train_test_split
 
 import pyroflow as pf
@@ -46,13 +47,17 @@ def measure(model, x, y, is_test):
     directions *= 3 * x.shape[1] ** 0.5 / np.linalg.norm(directions, axis=1, keepdims=True)
     far = x[~is_test].mean(0) + x[~is_test].std(0) * directions
     low, high = model.predict_interval(x[is_test], 0.9)
-    return {
+    result = {
         "log_likelihood": model.log_prob(x[is_test], y[is_test]).mean(),
         "rmse": np.sqrt(np.mean((model.predict(x[is_test]) - y[is_test]) ** 2)),
         "coverage": np.mean((low <= y[is_test]) & (y[is_test] <= high)),
         "far_spread": np.median(model.predict(far, return_std=True)[1]) / y[~is_test].std(),
         "cpu_seconds": seconds,
     }
+    if isinstance(model, pf.FNPRegressor):
+        marginal = stats.norm(y[~is_test].mean(), y[~is_test].std()).logpdf(y[is_test]).mean()
+        result["lost_by_shuffle"] = lost_by_shuffle(model, x[is_test], y[is_test], marginal)
+    return result
 
 
 def run(name, table, folder):

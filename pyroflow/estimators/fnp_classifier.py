@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.utils import column_or_1d
+from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
@@ -76,5 +76,6 @@ def _labels(y: Any, rows: int, warn: bool = False) -> np.ndarray:
     if (gaps := pd.isna(y)).any():
         raise ValueError(f"y has a gap (NaN) at row {gaps.argmax()}. Drop the rows with no label.")
     if y.dtype == object and pd.api.types.infer_dtype(y) != "string":
-        return pd.Series(y).infer_objects().to_numpy()  # numbers that pandas holds as objects
+        y = pd.Series(y).infer_objects().to_numpy()  # numbers that pandas holds as objects
+    assert_all_finite(y, input_name="y")
     return y

@@ -9,6 +9,7 @@ from pyroflow.rows import Rows, named_tensors
 
 MAX_INPUT_SIZE = 128
 MAX_IMAGE_SIDE = 14
+PIXELS_VARIANCE = 0.3  # pixels say less about likeness than columns do
 MEMBERS_SIZE = 32
 MAX_FEATURE_SIZE = 256
 
@@ -28,6 +29,8 @@ class Embedding(nn.Module):
         width = features.numel() // features.shape[-2]
         size = MEMBERS_SIZE if features.dim() == 3 else MAX_FEATURE_SIZE
         self.sizes = [n for n in (min(inputs, MAX_INPUT_SIZE), min(width, size)) if n]
+        images = any(part.dim() == 4 for _, part in named_tensors("x", x))
+        self.variances = [PIXELS_VARIANCE if images else 1.0, 1.0][-len(self.sizes) :]
         self.register_buffer("of_inputs", _projection(inputs, MAX_INPUT_SIZE))
         self.register_buffer("of_features", _projection(width, size))
 
@@ -40,9 +43,10 @@ class Embedding(nn.Module):
         return torch.cat(parts, -1)
 
     def units(self, raw: Tensor) -> tuple[Tensor, Tensor]:
-        """The centre and scale that give each part a total variance of 1 among ``raw``."""
+        """The centre and scale that give each part its total variance among ``raw``."""
         variance, centre = torch.var_mean(raw, 0, correction=0)
-        totals = [part.sum().expand_as(part) for part in variance.split(self.sizes)]
+        parts = zip(variance.split(self.sizes), self.variances, strict=True)
+        totals = [(part.sum() / wanted).expand_as(part) for part, wanted in parts]
         return centre, torch.cat(totals).sqrt().clamp(min=1e-4)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from pyroflow.rows import blocks
 
 BLOCK_ENTRIES = 2**21
-_SURVEY = 512  # references among which the bandwidth is measured
 _SURVEY_RANK = 20
 
 
@@ -37,9 +36,10 @@ def nearest(u: Tensor, u_reference: Tensor, k: int) -> Neighbours:
     return Neighbours(indices, (partial + u.square().sum(-1, keepdim=True)).clamp(min=0))
 
 
-def _survey(count: int) -> slice:
-    """At most 512 evenly spaced positions."""
-    return slice(None, None, math.ceil(count / _SURVEY))
+def _survey(u_reference: Tensor) -> Tensor:
+    """Evenly spaced references: 512 at most, and more in more dimensions."""
+    count, size = u_reference.shape
+    return u_reference[:: math.ceil(count / max(512, 16 * size))]
 
 
 def bandwidths(surveyed: Neighbours, k: int) -> Tensor:
@@ -57,13 +57,13 @@ def bandwidths(surveyed: Neighbours, k: int) -> Tensor:
 def reference_bandwidths(u_reference: Tensor, k: int) -> Tensor:
     """:func:`bandwidths` in linear time. Thinning also keeps duplicates from shrinking them."""
     count = len(u_reference)
-    found = nearest(u_reference, u_reference[_survey(count)], _SURVEY_RANK + 1)
+    found = nearest(u_reference, _survey(u_reference), _SURVEY_RANK + 1)
     return bandwidths(found, min(k, count))
 
 
 def spacing(u_reference: Tensor, k: int) -> Tensor:
     """The usual distance from a reference to the next, kept above 0 among duplicates."""
-    distances = nearest(u_reference[_survey(len(u_reference))], u_reference, k).squares.sqrt()
+    distances = nearest(_survey(u_reference), u_reference, k).squares.sqrt()
     return distances[:, :2][:, -1].median().clamp(min=0.1 * distances.median() + 1e-3)
 
 

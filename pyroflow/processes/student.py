@@ -80,7 +80,9 @@ class StudentMixture(TorchDistribution):
     def icdf(self, value: Any) -> Tensor:
         """Entry by entry, by Newton's method inside a shrinking bracket."""
         mean, spread = self.mean, self.stddev
-        level = torch.as_tensor(value).to(mean) + torch.zeros_like(mean)
+        level = torch.as_tensor(value, dtype=mean.dtype, device=mean.device) + torch.zeros_like(
+            mean
+        )
         odds = (level / (1 - level)).sqrt()
         low, high = mean - spread / odds, mean + spread * odds  # Cantelli's inequality
         point = mean + spread * torch.special.ndtri(level)

@@ -1,0 +1,172 @@
+"""The FNP estimators under scikit-learn, and on data as users have them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import pyroflow as pf
+from pyroflow.estimators import inputs
+from pyroflow.inference import defaults
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(160, 3))
+Y = X[:, 0] + 0.1 * RNG.normal(size=160)
+REPEATED = "A repeated row can be held out while its copy is trained on; a weighted row cannot."
+
+
+@pytest.fixture(autouse=True)
+def _short_calibration(monkeypatch):
+    monkeypatch.setattr("pyroflow.processes.calibration._STEPS", 5)
+    monkeypatch.setattr(defaults, "FOLD_STEPS", 0)
+
+
+def fitted(X=X, y=Y, steps=10, kind=pf.FNPRegressor, **options):
+    return kind(max_steps=steps, random_state=0).fit(X, y, **options)
+
+
+@pytest.fixture(scope="module")
+def clean():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pyroflow.processes.calibration._STEPS", 5)
+        patch.setattr(defaults, "FOLD_STEPS", 0)
+        return np.array(fitted().predict(X, return_std=True))
+
+
+@parametrize_with_checks(
+    [pf.FNPRegressor(max_steps=12), pf.FNPClassifier(max_steps=8)],
+    expected_failed_checks=lambda _: {
+        f"check_sample_weight_equivalence_on_{kind}_data": REPEATED for kind in ("dense", "sparse")
+    },
+)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def test_pipelines_and_searches_in_two_processes():
+    model = make_pipeline(StandardScaler(), pf.FNPRegressor(max_steps=20, random_state=0))
+    search = GridSearchCV(model, {"fnpregressor__max_steps": [1, 20]}, cv=2, n_jobs=2, refit=False)
+    assert search.fit(X, Y).best_params_ == {"fnpregressor__max_steps": 20}
+    scores = cross_val_score(model, X, Y, cv=2, n_jobs=2)
+    assert scores.mean() == pytest.approx(search.best_score_)
+    assert scores.min() > 0.8
+
+
+SAME = {
+    "tensor": torch.tensor,
+    "list": np.ndarray.tolist,
+    "frame": lambda X: pd.DataFrame(X, columns=list("abc"), index=np.arange(len(X))[::-1]),
+    "nullable": lambda X: pd.DataFrame(X).convert_dtypes(),
+    "csr": sparse.csr_matrix,
+    "coo": sparse.coo_array,
+    "fortran": np.asfortranarray,
+    "scales": lambda X: X * [1e-9, 1, 1e9] + [0, 1e9, 0],
+    "constant": lambda X: np.c_[X, np.full(len(X), 7.0)],
+    "empty column": lambda X: np.c_[X, np.full(len(X), np.nan)],
+    "row number": lambda X: np.c_[np.arange(len(X)) + 10**9, X],
+    "text id": lambda X: pd.DataFrame(X, columns=list("abc")).assign(id=[*map(hex, range(160))]),
+}
+
+
+@pytest.mark.parametrize("kind", SAME)
+def test_the_same_data_in_another_form_give_the_same_answers(kind, clean):
+    table = SAME[kind](X)
+    assert np.allclose(fitted(table).predict(table, return_std=True), clean, atol=2e-3)
+
+
+@pytest.mark.parametrize(("loc", "scale"), [(1e9, 1.0), (0.0, 1e-9)])
+def test_the_units_of_y_carry_through(loc, scale, clean):
+    mean, std = fitted(X, loc + scale * Y).predict(X, return_std=True)
+    assert np.allclose([(mean - loc) / scale, std / scale], clean, atol=2e-3)
+
+
+def test_rows_of_no_weight_are_as_if_absent(clean):
+    model = fitted(np.r_[1e5 * X[:9], X], np.r_[1e5 * Y[:9], Y], sample_weight=np.arange(169) > 8)
+    assert np.allclose(model.predict(X, return_std=True), clean)
+    assert model.parents(X[:3], 1)[0].ravel().tolist() == [9, 10, 11]
+
+
+def test_conversion_batch_by_batch_changes_nothing(monkeypatch):
+    bits = (RNG.random((120, 300)) < 0.05).astype(np.uint8)
+    expected = fitted(bits.astype(float), Y[:120]).predict(bits)
+    monkeypatch.setattr(inputs, "MAX_HELD_ENTRIES", 0)
+    assert np.allclose(fitted(sparse.csr_array(bits), Y[:120]).predict(bits), expected)
+
+
+def test_a_row_number_that_is_time_stays():
+    t = np.arange(160)
+    model = fitted(np.c_[t, X[:, 1]], t / 40 + 0.1 * X[:, 2], steps=30)
+    assert np.diff(model.predict([[20, 0], [140, 0]])) > 2
+
+
+def test_a_mixed_table_with_gaps_and_strangers():
+    kinds = RNG.choice(["a", "b", None], 160)
+    table = pd.DataFrame({"x": X[:, 0], "kind": kinds, "flag": X[:, 1] > 0, "gappy": X[:, 2]})
+    table.loc[::5, "gappy"] = np.nan
+    table["level"] = pd.Categorical(RNG.choice(3, 160))
+    model = fitted(table, Y + 3 * (kinds == "a"), steps=80)
+    assert model.score(table, Y + 3 * (kinds == "a")) > 0.95
+    assert np.array_equal(model.predict(table.iloc[:, ::-1]), model.predict(table))
+    assert np.median(model.novelty(table.assign(kind="new"))) > model.novelty_threshold(0.5)
+    # x never had a gap. Without it, y is as uncertain as x is.
+    half = table.assign(x=table["x"].where(np.arange(160) % 2 == 0))
+    std = model.predict(half, return_std=True)[1]
+    assert np.median(std[1::2]) > 0.6 > 2 * np.median(std[::2])
+    assert np.allclose(std[::2], model.predict(table, return_std=True)[1][::2])
+    with pytest.raises(ValueError, match=r"lacks the columns \['flag'\]"):
+        model.predict(table.drop(columns="flag"))
+
+
+def test_several_named_outputs():
+    targets = pd.DataFrame({"small": Y, "large": 1e3 * X[:, 1]})
+    model = fitted(X, targets, steps=40)
+    assert model.score(X, targets) > 0.9
+    assert np.array_equal(model.log_prob(X, targets), model.log_prob(X, targets.iloc[:, ::-1]))
+    assert model.sample(X, 3).shape == model.sample_functions(X, 3).shape == (3, 160, 2)
+    assert np.shape(model.predict_interval(X)) == np.shape(model.uncertainty(X)) == (2, 160, 2)
+
+
+def test_a_constant_target():
+    mean, std = fitted(X, np.full(160, 5.0)).predict(X, return_std=True)
+    assert np.allclose(mean, 5, atol=1e-4)
+    assert std.max() < 1e-4
+
+
+def test_string_labels_with_a_class_of_one_row():
+    labels = pd.Series(np.where(Y > 0, "high", "low"))
+    labels[0] = "rare"
+    model = fitted(X, labels, 20, pf.FNPClassifier)
+    assert model.classes_.tolist() == ["high", "low", "rare"]
+    assert model.score(X, labels) > 0.85
+    assert np.isfinite(model.log_prob(X, labels)).all()
+    with pytest.raises(ValueError, match=r"'other'.* not among the classes"):
+        model.log_prob(X[:1], ["other"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "options", "message"),
+    [
+        (pf.FNPRegressor, np.r_[np.nan, Y[1:]], {}, "y contains NaN"),
+        (pf.FNPRegressor, Y[1:], {}, "y has 159 rows but X has 160"),
+        (pf.FNPRegressor, Y, {"X_val": X}, "Pass both"),
+        (pf.FNPRegressor, Y, {"X_val": X, "y_val": Y, "groups": Y}, "Pass one of them"),
+        (pf.FNPRegressor, Y, {"groups": np.zeros(160)}, "groups has one value"),
+        (pf.FNPRegressor, Y, {"sample_weight": -np.ones(160)}, "0 or more"),
+        (pf.FNPClassifier, ["a", None] * 80, {}, "gap .* at row 1"),
+        (pf.FNPClassifier, ["a"] * 160, {}, "one class"),
+        (pf.FNPClassifier, Y, {}, "continuous"),
+    ],
+)
+def test_a_failed_fit_names_its_cause_and_leaves_nothing(kind, y, options, message):
+    model = fitted(X, Y > 0, 1, kind)
+    with pytest.raises(ValueError, match=message):
+        model.fit(X, y, **options)
+    for method in model.predict, model.novelty, model.parents, model.sample, model.uncertainty:
+        with pytest.raises(NotFittedError):
+            method(X)
