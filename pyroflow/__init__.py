@@ -22,9 +22,10 @@ from pyroflow.module import Module
 from pyroflow.processes.fnp import FNP
 from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.functional import FunctionalProcess
-from pyroflow.processes.outcomes import Classes, Numbers
 from pyroflow.processes.reference import split_reference
-from pyroflow.processes.residual import ResidualFNP
+from pyroflow.processes.residual.classes import Classes
+from pyroflow.processes.residual.numeric import Numbers
+from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.training.fit import History, fit
 
 if TYPE_CHECKING:

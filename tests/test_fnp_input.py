@@ -23,7 +23,7 @@ REPEATED = "A repeated row can be held out while its copy is trained on; a weigh
 
 @pytest.fixture(autouse=True)
 def _short_calibration(monkeypatch):
-    monkeypatch.setattr("pyroflow.processes.calibration._STEPS", 5)
+    monkeypatch.setattr("pyroflow.processes.residual.calibration._STEPS", 5)
     monkeypatch.setattr(defaults, "FOLD_STEPS", 0)
 
 
@@ -34,7 +34,7 @@ def fitted(X=X, y=Y, steps=10, kind=pf.FNPRegressor, **options):
 @pytest.fixture(scope="module")
 def clean():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pyroflow.processes.calibration._STEPS", 5)
+        patch.setattr("pyroflow.processes.residual.calibration._STEPS", 5)
         patch.setattr(defaults, "FOLD_STEPS", 0)
         return np.array(fitted().predict(X, return_std=True))
 

@@ -13,8 +13,8 @@ from pyro.infer import Predictive, Trace_ELBO
 from scipy import stats
 
 import pyroflow as pf
-from pyroflow.processes import neighbours
-from pyroflow.processes.student import StudentMixture
+from pyroflow.processes.residual import neighbours
+from pyroflow.processes.residual.student import StudentMixture
 from pyroflow.training.muon import orthogonalise
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyroflow.checks import check_count
 from pyroflow.estimators.base import check_rows
 from pyroflow.estimators.fnp_estimator import FNPEstimator
-from pyroflow.processes.uncertainty import Uncertainty, split_entropy
+from pyroflow.processes.residual.uncertainty import Uncertainty, split_entropy
 
 
 class FNPClassifier(ClassifierMixin, FNPEstimator):

@@ -16,8 +16,8 @@ from pyroflow.estimators.inputs import Columns, Converted, Images, Inputs, take
 from pyroflow.estimators.tables import checked_table
 from pyroflow.inference import defaults
 from pyroflow.inference.defaults import Examples, Plan, Split
-from pyroflow.processes.forecast import Forecast
-from pyroflow.processes.residual import ResidualFNP
+from pyroflow.processes.residual.forecast import Forecast
+from pyroflow.processes.residual.program import ResidualFNP
 
 BLOCK_ROWS = 2048
 
@@ -118,7 +118,7 @@ class FNPEstimator(Estimator):
         self.inputs_: Inputs = Images(counted) if X.ndim == 4 else Columns(counted, numbers)
         self.meaning_ = meaning, self.inputs_.layout
         if start is not None and start.meaning == self.meaning_:
-            vars(self).update(earlier)
+            self.__dict__.update(earlier)
         else:
             start = None
         x, targets = Converted(self.inputs_, X), self._convert_y(y, len(used))

@@ -11,7 +11,7 @@ from pyroflow.checks import check_count
 from pyroflow.estimators.base import NumericTargets, interval_ends
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.estimators.inputs import DONORS
-from pyroflow.processes.uncertainty import Functions, Uncertainty, split_variance
+from pyroflow.processes.residual.uncertainty import Functions, Uncertainty, split_variance
 
 
 class FNPRegressor(NumericTargets, FNPEstimator):

@@ -92,8 +92,8 @@ class Columns(Inputs):
             self.table = TableEncoder().fit(_dense(X))
             self.size = self._matrix(take(X, slice(1))).shape[1]
         found = [(p.min(0), p.max(0), (p == p.round()).all(0)) for p in self._matrices(X)]
-        low, high, whole = (np.array(part) for part in zip(*found, strict=True))
-        low, high, whole = low.min(0), high.max(0), whole.all(0)
+        lows, highs, wholes = zip(*found, strict=True)
+        low, high, whole = np.min(lows, 0), np.max(highs, 0), np.min(wholes, 0)
         chosen = _sample(rows, self.size)
         sample = self._matrix(take(X, chosen))
         keep = low < high

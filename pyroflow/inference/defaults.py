@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 
 from pyroflow.nn.images import ConvEncoder
 from pyroflow.nn.members import PeriodicMLP
-from pyroflow.processes.calibration import Trial, stopping_loss
-from pyroflow.processes.outcomes import Classes, Numbers
-from pyroflow.processes.residual import ResidualFNP
+from pyroflow.processes.residual.calibration import Trial, stopping_loss
+from pyroflow.processes.residual.classes import Classes
+from pyroflow.processes.residual.numeric import Numbers
+from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.training.fit import History, fit
 
 MAX_REFERENCES = 20_000

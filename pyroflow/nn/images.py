@@ -50,7 +50,7 @@ class ConvEncoder(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = check_trailing("The network's input", x, self.shape).to(self.last[1].weight.dtype)
+        x = check_trailing("The network's input", x, self.shape).to(next(self.parameters()).dtype)
         h = (self._jittered(x) if self.training else x).to(memory_format=torch.channels_last)
         for stage in self.stages:
             h = stage(h)

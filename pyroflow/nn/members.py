@@ -98,7 +98,7 @@ class PeriodicMLP(nn.Module):
         self.gain = nn.Parameter(torch.ones(members, inputs, 1))
         self.wave_gain = nn.Parameter(torch.ones(members, waves, len(columns), 1))
         widths = [inputs + waves * len(columns), *(check_count("A width", w) for w in hidden)]
-        self.first = MemberLinear(members, *widths[:2])
+        self.first = MemberLinear(members, widths[0], widths[1])
         self.rest = _hidden_layers(members, widths[1:])
 
     def forward(self, x: Tensor) -> Tensor:

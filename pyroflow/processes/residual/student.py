@@ -36,8 +36,12 @@ class StudentMixture(TorchDistribution):
         return constraints.independent(constraints.real, len(self.event_shape))
 
     def expand(self, batch_shape: Any, _instance: object = None) -> Self:
-        parts = (part.expand(*batch_shape, -1, -1) for part in (self.df, self.loc, self.scale))
-        return type(self)(self.log_weights.expand(*batch_shape, -1), *parts, self.event_shape)  # type: ignore[call-arg]
+        df, loc, scale = (
+            part.expand(*batch_shape, -1, -1) for part in (self.df, self.loc, self.scale)
+        )
+        return type(self)(
+            self.log_weights.expand(*batch_shape, -1), df, loc, scale, self.event_shape
+        )
 
     @property
     def mean(self) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyroflow.processes import graphs, neighbours
-from pyroflow.processes.outcomes import Evidence, Outcome
+from pyroflow.processes import graphs
+from pyroflow.processes.residual import neighbours
+from pyroflow.processes.residual.outcome import Evidence, Outcome
 
 PRIOR_PARENTS = 8.0  # imagined parents whose residual is 0
 _TRUST_LOG_PROB = -100.0  # of the nearest edge, where a third of a trend is left

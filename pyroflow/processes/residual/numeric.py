@@ -1,80 +1,16 @@
-"""Likelihoods of the residual FNP: what a reference tells its children, and what they make of it.
-
-Tensors run over rows, then members, then a member's parameters: ``(..., N, M, P)``.
-"""
+"""The residual FNP's likelihood for real targets."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
 from pyroflow.checks import check_count
 from pyroflow.nn.heads import event_shape
-from pyroflow.nn.members import MemberMLP
 from pyroflow.nn.standardizer import Standardizer
-from pyroflow.processes.conditionals import call, learn_units, try_out
-from pyroflow.processes.student import StudentMixture, student_log_prob
-
-
-class Evidence(NamedTuple):
-    """A row's parents: their pooled message ``(..., N, M, Z)``, and how close they lie ``(N,)``."""
-
-    z: Tensor
-    closeness: Tensor
-
-
-class Outcome(nn.Module):
-    """A likelihood for each of ``members`` networks, on ``context`` features."""
-
-    moments: Standardizer  # of y, or of its classes as 0/1 columns
-    shape: tuple[int, ...] = ()
-    classes: int | None = None
-    num_settings = 0  # calibrated on held-out rows; 0 is neutral, and the first widens
-
-    def __init__(self, context: int, outputs: int, members: int, hidden: Sequence[int]) -> None:
-        super().__init__()
-        self.context, self.members = check_count("context", context), members
-        self.network = MemberMLP(members, context, outputs, hidden)
-
-    def forward(self, features: Tensor) -> Tensor:
-        """Each member's own parameters for rows with ``features``, before it hears the parents."""
-        return self.network(features).transpose(0, 1)
-
-    def observe(self, y: Tensor) -> None:
-        """Learn the marginal of y."""
-        raise NotImplementedError
-
-    def messages(self, own: Tensor, y: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def combine(
-        self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
-    ) -> Tensor:
-        """The parameters once the parents are heard. Members have weights ``shares``."""
-        raise NotImplementedError
-
-    def marginal(self) -> Tensor:
-        """``(P,)``: the parameters of the marginal of y."""
-        raise NotImplementedError
-
-    def orphaned(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
-        """``(..., N, P)`` for rows with no parent, where the members keep ``trust`` ``(N,)``."""
-        return self.marginal().expand(*parameters.shape[:-2], -1)
-
-    def distribution(self, parameters: Tensor) -> Any:
-        raise NotImplementedError
-
-    def mixture(self, log_weights: Tensor, parameters: Tensor) -> Any:
-        """One distribution for each row, from ``(N, S)`` and ``(N, S, P)``."""
-        weights = dist.Categorical(logits=log_weights, validate_args=False)
-        return dist.MixtureSameFamily(weights, self.distribution(parameters), validate_args=False)
-
-    def penalty(self, own: Tensor, y: Tensor, weight: Tensor, num_data: int) -> Tensor:
-        """Added to the loss of all ``num_data`` rows, as estimated from a batch."""
-        return self.network.penalty()
+from pyroflow.processes.residual.outcome import Evidence, Outcome
+from pyroflow.processes.residual.student import StudentMixture, student_log_prob
 
 
 class Numbers(Outcome):
@@ -189,9 +125,9 @@ class Numbers(Outcome):
 
     def mixture(self, log_weights: Tensor, parameters: Tensor) -> StudentMixture:
         each = self.distribution(parameters)
-        parts = (part.flatten(-3, -2) for part in (each.df, each.loc, each.scale))
+        df, loc, scale = (part.flatten(-3, -2) for part in (each.df, each.loc, each.scale))
         log_weights = (log_weights[..., None] + each.log_weights).flatten(-2)
-        return StudentMixture(log_weights, *parts, self.shape)  # type: ignore[call-arg]
+        return StudentMixture(log_weights, df, loc, scale, self.shape)
 
     def penalty(self, own: Tensor, y: Tensor, weight: Tensor, num_data: int) -> Tensor:
         log_weights, _, loc, log_scale = self._unpack(own)
@@ -221,97 +157,3 @@ class Numbers(Outcome):
     def _unpack(self, parameters: Tensor) -> Sequence[Tensor]:
         sizes = [1, 1, self.size, self.size]
         return parameters.unflatten(-1, (self.components, sum(sizes))).split(sizes, -1)
-
-
-class Classes(Outcome):
-    """One label from 0 to ``classes - 1``, corrected by the parents' observed over expected counts.
-
-    Args:
-        classes: The number of classes.
-        context: The number of the encoder's features.
-        members: The number of heads: that of the encoder's members, if it has any.
-        hidden: Widths of each head's hidden layers. Heads on one shared encoder need some.
-    """
-
-    num_settings = 1
-    classes: int
-    _CHANCE = 0.05  # a share of the parents that says little
-
-    def __init__(
-        self, classes: int, *, context: int, members: int = 8, hidden: Sequence[int] = ()
-    ) -> None:
-        super().__init__(context, check_count("classes", classes, 2), members, hidden)
-        self.classes, self.moments = classes, Standardizer(classes)
-
-    def observe(self, y: Tensor) -> None:
-        self.moments.observe(nn.functional.one_hot(y, self.classes))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return super().forward(features).log_softmax(-1)
-
-    def messages(self, own: Tensor, y: Tensor) -> Tensor:
-        observed = nn.functional.one_hot(y, self.classes).to(own)
-        return torch.cat([observed[:, None].expand_as(own), own.exp()], -1)
-
-    def combine(
-        self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
-    ) -> Tensor:
-        if parents is not None:
-            observed, expected = (parents.z + self._CHANCE).chunk(2, -1)
-            ratio = observed / expected
-            # A class that the parents have and the network rules out comes back by addition.
-            surplus = (self._CHANCE * (ratio - 1)).clamp(min=1e-30)
-            own = torch.logaddexp(own + ratio.log(), surplus.log())
-        return own if settings is None else own * (-0.5 * settings[0]).exp()
-
-    def marginal(self) -> Tensor:
-        return (self.moments.loc + 1e-3 / (1 + self.moments.count)).log()
-
-    def distribution(self, parameters: Tensor) -> dist.Categorical:
-        return dist.Categorical(logits=parameters, validate_args=False)
-
-    def mixture(self, log_weights: Tensor, parameters: Tensor) -> dist.Categorical:
-        return self.distribution(
-            (log_weights[..., None] + parameters.log_softmax(-1)).logsumexp(-2)
-        )
-
-
-class AnyConditional(Outcome):
-    """A conditional that the members share. The parents' learned messages add to its context."""
-
-    def __init__(self, conditional: nn.Module, context: int, members: int) -> None:
-        if not isinstance(size := getattr(conditional, "context", None), int):
-            raise TypeError(
-                f"likelihood is a {type(conditional).__name__} with no context size. Pass "
-                "pf.Numbers, pf.Classes, or a conditional whose .context is the size of its input."
-            )
-        example = try_out("likelihood", conditional, check_count("context", size), "")
-        super().__init__(context, size, members, hidden=(64,))
-        self.conditional, self.shape = conditional, tuple(example.event_shape)
-        if isinstance(example, dist.Categorical):
-            self.classes = example.param_shape[-1]
-        self.moments = Standardizer(self.classes or math.prod(self.shape))
-        self.message = MemberMLP(members, size + len(self.moments.loc), size, (32,))
-        self.orphan = nn.Parameter(torch.zeros(size))
-
-    def observe(self, y: Tensor) -> None:
-        self.moments.observe(self._flat(y))
-        learn_units(self.conditional, y)
-
-    def messages(self, own: Tensor, y: Tensor) -> Tensor:
-        label = self.moments(self._flat(y)).asinh()[:, None].expand(-1, self.members, -1)
-        return self.message(torch.cat([own, label], -1).transpose(0, 1)).transpose(0, 1)
-
-    def combine(
-        self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
-    ) -> Tensor:
-        return own if parents is None else own + parents.z
-
-    def marginal(self) -> Tensor:
-        return self.orphan
-
-    def distribution(self, parameters: Tensor) -> Any:
-        return call(self.conditional, parameters)
-
-    def _flat(self, y: Tensor) -> Tensor:
-        return nn.functional.one_hot(y, self.classes) if self.classes else y.reshape(len(y), -1)

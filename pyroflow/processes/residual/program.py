@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from pyroflow.checks import check_count, check_finite
 from pyroflow.modes import evaluating, is_predicting, predicting
 from pyroflow.module import Module, program_method
-from pyroflow.processes import neighbours
-from pyroflow.processes.calibration import Calibration, Trial
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
-from pyroflow.processes.embedding import Embedding
-from pyroflow.processes.forecast import Forecast, Graph, forecast, hear, orphaned
-from pyroflow.processes.outcomes import AnyConditional, Outcome
 from pyroflow.processes.process import BLOCK_ROWS, Parents
 from pyroflow.processes.reference import ReferenceCache, StoredRows, as_labels
+from pyroflow.processes.residual import neighbours
+from pyroflow.processes.residual.calibration import Calibration, Trial
+from pyroflow.processes.residual.conditional import AnyConditional
+from pyroflow.processes.residual.embedding import Embedding
+from pyroflow.processes.residual.forecast import Forecast, Graph, forecast, hear, orphaned
+from pyroflow.processes.residual.outcome import Outcome
 from pyroflow.processes.step import Step
 from pyroflow.rows import Rows, as_tensors, blocks, count_rows, take_rows
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pyroflow.processes.forecast import Graph, Settings, forecast, log_no_parent
-from pyroflow.processes.outcomes import Outcome
+from pyroflow.processes.residual.forecast import Graph, Settings, forecast, log_no_parent
+from pyroflow.processes.residual.outcome import Outcome
 
 _STEPS = 80
 _COVERED = 0.95  # the share of held-out rows that must be all but sure to have a parent
@@ -73,7 +73,7 @@ def _pooled(trials: Sequence[Trial]) -> Trial:
     shifted = [part + start for part, start in zip(indices, starts, strict=True)]
     width = min(part.shape[1] for part in shifted)
     joined = (torch.cat([part[:, :width] for part in parts]) for parts in (shifted, *by_row))
-    graph = Graph(*joined)._replace(messages=torch.cat(messages))  # type: ignore[arg-type]
+    graph = Graph(*joined)._replace(messages=torch.cat(messages))
     return Trial(torch.cat(own), graph, torch.cat(y), torch.cat(weight))
 
 

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pyroflow.processes.forecast import Forecast
+from pyroflow.processes.residual.forecast import Forecast
 
 T = TypeVar("T")
 
