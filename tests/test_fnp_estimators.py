@@ -167,9 +167,9 @@ def test_labelling_a_region_lowers_its_uncertainty(regressor):
     X, y = two_clusters(400)
     gap = np.linspace(-1, 1, 60)[:, None]
     model = copy.deepcopy(regressor).set_params(warm_start=True, max_steps=100)
-    seen = model.start_.keys.kept
+    seen = model.start_.keys[0].kept
     model.fit(np.vstack([X, gap]), np.append(y, np.sin(2 * gap)))
-    assert not torch.isin(model.start_.keys.held, seen).any()
+    assert not torch.isin(model.start_.keys[0].held, seen).any()
     assert model.uncertainty([[0.0]]).knowledge < regressor.uncertainty([[0.0]]).knowledge / 5
     assert abs(model.predict([[0.5]]) - np.sin(1)) < 0.1
     assert (model.parents([[0.0]])[0] >= 400).all()
@@ -221,3 +221,29 @@ def test_images():
     assert (model.novelty(16 - images[:50]) > model.novelty_threshold(0.01)).all()
     with pytest.raises(ValueError, match=r"Pass images of shape \(1, 8, 8\)"):
         model.predict(images[:5, :, :6])
+
+
+def test_values_between_the_levels_of_a_discrete_input_have_parents():
+    x = np.arange(600)[:, None] // 2 % 5
+    model = fit_once(quick(), x, 2 * x[:, 0] + 0.3 * np.random.default_rng(0).normal(size=600))
+    mean, std = model.predict([[0.5], [3.5], [40]], return_std=True)
+    assert mean[:2] == pytest.approx([1, 7], abs=0.6)
+    assert std[:2].max() < 1.5 < std[2]
+
+
+def test_outliers_among_the_validation_rows_do_not_bring_far_rows_in_reach(blobs):
+    _, X, y = blobs
+    X = X.copy()
+    X[1:80:2, 1] = -999
+    model = fit_once(quick(pf.FNPClassifier, 30), X, y)
+    assert np.allclose(model.predict_proba([[30, 0]]), np.bincount(y[::2]) / 500, atol=0.01)
+
+
+def test_the_mean_of_a_target_that_is_mostly_zero():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 2))
+    chance, size = stats.logistic.cdf(2 * X[:, 0] - 1), np.exp(0.5 * X[:, 1])
+    y = (rng.random(2000) < chance) * size * rng.gamma(3, 1 / 3, 2000)
+    predicted = fit_once(quick(steps=200), X, y).predict(X)
+    assert predicted.mean() == pytest.approx(np.mean(chance * size), rel=0.15)
+    assert np.corrcoef(predicted, chance * size)[0, 1] > 0.9

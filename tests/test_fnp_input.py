@@ -170,3 +170,65 @@ def test_a_failed_fit_names_its_cause_and_leaves_nothing(kind, y, options, messa
     for method in model.predict, model.novelty, model.parents, model.sample, model.uncertainty:
         with pytest.raises(NotFittedError):
             method(X)
+
+
+def test_numbers_and_dates_written_as_text_are_read(clean):
+    table = pd.DataFrame(X).astype(str)
+    assert np.allclose(fitted(table).predict(table, return_std=True), clean, atol=2e-3)
+    table.iloc[0, 0] = "?"
+    assert fitted(table, steps=30).score(table, Y) > 0.8
+    days = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=160)})
+    trend = np.arange(160) + Y
+    assert np.allclose(
+        fitted(days.astype(str), trend).predict(days), fitted(days, trend).predict(days.astype(str))
+    )
+
+
+def test_a_date_that_says_nothing_does_not_make_later_rows_strange(clean):
+    table = pd.DataFrame(X, columns=list("abc"))
+    model = fitted(table.assign(day=pd.date_range("2020-01-01", periods=160)))
+    later = table.assign(day=pd.Timestamp("2031-01-01"))
+    assert np.allclose(model.predict(later, return_std=True), clean, atol=2e-3)
+
+
+def test_a_weak_trend_along_a_row_number_is_kept():
+    t = np.arange(160)
+    assert fitted(np.c_[t, X[:, 1]], 5 * X[:, 1] + t / 80, 1).inputs_.shape == (2,)
+
+
+def test_many_categories_keep_their_own_effects():
+    level, effects = np.arange(1200) % 100, RNG.normal(size=100)
+    table = pd.DataFrame({"level": pd.Categorical(level)})
+    y = effects[level] + 0.1 * RNG.normal(size=1200)
+    assert fitted(table, y, 60, X_val=table[:100], y_val=effects).score(table, y) > 0.9
+
+
+def test_an_unseen_category_could_be_like_any_other():
+    level = np.arange(160) % 4
+    table = pd.DataFrame({"x": X[:, 0], "level": np.array(list("abcd"))[level]})
+    model = fitted(table, Y + 4 * level, 60)
+    for stranger in "new", None:
+        assert model.predict(table.assign(level=stranger), return_std=True)[1].min() > 3
+
+
+def test_copies_of_a_row_stay_on_one_side_unless_they_are_real_repeats():
+    keys = fitted(np.tile(X, (3, 1)), np.tile(Y, 3), 1).start_.keys[0]
+    assert len(keys.held) == 96
+    assert not torch.isin(keys.held, keys.kept).any()
+    levels = np.arange(160)[:, None] % 4
+    keys = fitted(levels, Y > 0, 1, pf.FNPClassifier).start_.keys[0]
+    assert torch.isin(keys.held, keys.kept).all()
+
+
+@pytest.mark.parametrize(
+    ("table", "y"),
+    [(X, Y + 273), (X, Y / 1e4), (1e3 * X, Y), (np.c_[X, X**2], Y), (X[:20], Y[:20])],
+)
+def test_a_warm_start_on_other_data_starts_afresh(table, y):
+    warm = fitted().set_params(warm_start=True).fit(table, y)
+    assert np.array_equal(warm.predict(table), fitted(table, y).predict(table))
+
+
+def test_weight_on_a_handful_of_rows_is_refused():
+    with pytest.raises(ValueError, match="all but about 1 rows"):
+        fitted(sample_weight=np.r_[1e5, np.ones(159)])

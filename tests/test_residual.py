@@ -260,6 +260,8 @@ def test_mistakes_are_named():
         fnp.model(x, y, -torch.ones(40))
     with pytest.raises(ValueError, match="num_data is 40"):
         fnp.model(x.repeat(2, 1), y.repeat(2))
+    with pytest.raises(ValueError, match="would be their own parents"):
+        fnp.calibrate(x, y)
     with pytest.raises(ValueError, match="at most 40 parents"):
         fnp.parents(x, 41)
 

@@ -69,8 +69,11 @@ class NumericTargets(RegressorMixin):
         return y.reshape(rows, -1)
 
     def _in_order(self, y: Any) -> Any:
-        named = self.target_names_ and set(getattr(y, "columns", ())) == set(self.target_names_)
-        return y[self.target_names_] if named else y
+        if not (self.target_names_ and hasattr(y, "columns")):
+            return y
+        if set(y.columns) != set(self.target_names_):
+            raise ValueError(f"y has columns {list(y.columns)}. Pass {self.target_names_}.")
+        return y[self.target_names_]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -91,4 +94,5 @@ def interval_ends(level: float) -> torch.Tensor:
 
 
 def _numbers(y: Any) -> np.ndarray:
+    y = y.numpy(force=True) if isinstance(y, torch.Tensor) else y
     return check_array(y, dtype=np.float64, order="C", ensure_2d=False, input_name="y")

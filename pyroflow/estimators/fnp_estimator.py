@@ -1,11 +1,11 @@
 """What the FNP estimators share: fitting, working in blocks, parents and novelty."""
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
@@ -23,14 +23,16 @@ BLOCK_ROWS = 2048
 
 
 class _Start(NamedTuple):
-    """Where a warm start begins: a program that has not seen the held-out rows, and their keys."""
+    """Where a warm start begins: each fold's program, and the keys of the rows on its two sides."""
 
-    program: ResidualFNP
-    keys: Split
-    meaning: Any
+    programs: list[ResidualFNP]
+    keys: list[Split]
 
 
 class FNPEstimator(Estimator):
+    columns_: list[Any]
+    start_: _Start
+
     def __init__(
         self,
         *,
@@ -61,25 +63,37 @@ class FNPEstimator(Estimator):
         """
         with self._fitting():
             self._check_supervised(y, X_val, y_val)
-            start = getattr(self, "start_", None) if self.warm_start else None
-            X = self._checked(X, reset=start is None, min_rows=MIN_ROWS)
+            splits.check_one_way(groups, given := X_val is not None)
+            earlier = dict(vars(self)) if self.warm_start and hasattr(self, "start_") else {}
+            X = self._checked(X, reset=True, min_rows=MIN_ROWS)
             weight = _weights(sample_weight, X.shape[0])
-            data, start = self._prepare(X, y, weight, start)
-            folds, keys = self._folds(data, groups, X_val is not None, start)
-            given = None if X_val is None else self._examples(X_val, y_val)
-            self._train(data, folds, given, keys, start)
+            self._learn(X, y, (weight > 0).numpy())
+            learned, folds = dict(vars(self)), []
+            if earlier and self._continues(earlier):
+                self.__dict__.update(earlier)
+                data = self._examples(X, y, weight)
+                with torch.random.fork_rng():  # so that a fresh start is that of a new estimator
+                    folds, keys = self._folds(data, groups, given, self.start_)
+            if not (warm := bool(folds)):
+                self.__dict__.update(learned)
+                data = self._examples(X, y, weight)
+                folds, keys = self._folds(data, groups, given, None)
+            held_out = self._given(X_val, y_val) if given else None
+            self._train(data, folds, held_out, keys, warm)
         return self
 
     def parents(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """The positions in the training rows of each row's ``k`` most probable parents, ``(n, k)``,
         and the probability of each edge.
         """
-        indices, probabilities = self._over_rows(X, lambda x, _: self.program_.parents(x[0], k))
+        indices, probabilities = self._over_rows(
+            X, lambda x, _: self.program_.parents(x.nan_to_num(), k)
+        )
         return self.references_[indices], probabilities
 
     def novelty(self, X: Any) -> np.ndarray:
         """How far each row lies from the training rows, in their usual spacing."""
-        return self._over_rows(X, lambda x, _: [self.program_.novelty(x[0])])[0]
+        return self._over_rows(X, lambda x, _: [self.program_.novelty(x.nan_to_num())])[0]
 
     def novelty_threshold(self, false_alarm_rate: float = 0.05) -> float:
         """The novelty that at most this share of rows like the validation rows will exceed."""
@@ -100,90 +114,82 @@ class FNPEstimator(Estimator):
     def _convert_y(self, y: Any, rows: int, dtype: torch.dtype | None = None) -> Tensor:
         raise NotImplementedError
 
-    def _prepare(
-        self, X: Any, y: Any, weight: Tensor, start: _Start | None
-    ) -> tuple[Examples, _Start | None]:
-        """Convert the data: as before, if a warm start can go on with them."""
-        earlier, used = dict(vars(self)), (weight > 0).numpy()
+    def _continues(self, earlier: dict[str, Any]) -> bool:
+        """Whether the ``earlier`` attributes' conversions suit the data just learned."""
+        return earlier["layout_"] == self.layout_
+
+    def _learn(self, X: Any, y: Any, used: np.ndarray) -> None:
+        """Set up the conversions from the ``used`` rows."""
         meaning = self._learn_y(y, used)
         targets = self._convert_y(y, len(used))[used]
-        classes = len(getattr(self, "classes_", ()))
 
         def numbers(rows: Any) -> np.ndarray:
-            return (np.eye(classes)[targets[rows]] if classes else targets[rows].numpy()).reshape(
-                len(rows), -1
-            )
+            chosen = targets[rows]
+            return (chosen if chosen.dim() > 1 else torch.nn.functional.one_hot(chosen)).numpy()
 
         counted = X if used.all() else take(X, used.nonzero()[0])
         self.inputs_: Inputs = Images(counted) if X.ndim == 4 else Columns(counted, numbers)
-        self.meaning_ = meaning, self.inputs_.layout
-        if start is not None and start.meaning == self.meaning_:
-            self.__dict__.update(earlier)
-        else:
-            start = None
-        x, targets = Converted(self.inputs_, X), self._convert_y(y, len(used))
-        return Examples(x, targets, weight, torch.as_tensor(used.nonzero()[0])), start
+        self.layout_ = meaning, self.columns_, self.inputs_.layout
+
+    def _examples(self, X: Any, y: Any, weight: Tensor) -> Examples:
+        x = Converted(self.inputs_, X)
+        return Examples(x, self._convert_y(y, len(x)), weight, weight.nonzero()[:, 0])
+
+    def _given(self, X: Any, y: Any) -> Examples:
+        X = self._checked(X)
+        rows = self._examples(X, y, torch.ones(X.shape[0]))
+        return rows.at(torch.randperm(X.shape[0])[: defaults.MAX_REFERENCES])
 
     def _folds(
         self, data: Examples, groups: Any, given: bool, start: _Start | None
-    ) -> tuple[list[Split], Split]:
-        """The positions of the rows to train on and to hold out, and the first fold's keys."""
+    ) -> tuple[list[Split], list[Split]]:
+        """The folds' positions and keys; none if ``start`` cannot go on with these rows."""
         rows, y = data.positions, data.y[data.positions]
-        if groups is None:
-            parts = (data.at(rows[part]).load()[:2] for part in self.inputs_.blocks(len(rows)))
-            keys = torch.cat([splits.row_keys(*part) for part in parts])
+        parts = self.inputs_.blocks(len(rows))
+        keys = torch.cat([splits.row_keys(data.x[rows[part]]) for part in parts])
+        labels = None if y.is_floating_point() else y
+        if given:
+            same = start is None or torch.isin(start.keys[0].kept, keys).float().mean() >= 0.5
+            folds = [Split(torch.arange(len(rows)), rows[:0])] if same else []
         else:
-            groups = np.asarray(groups)
-            if groups.shape != (len(data.y),):
-                raise ValueError(f"groups has shape {groups.shape}. Pass one label for each row.")
-            groups = groups[rows.numpy()]
-            keys = splits.group_keys(groups)
-        labelled = not y.is_floating_point()
-        order = splits.stratified_order(y) if labelled else torch.randperm(len(rows))
-        split = splits.split_rows(order, groups, given=given)
-        if start is not None and not given:
-            followed = splits.follow(split, keys, start.keys)
-            split = followed if min(map(len, followed)) else split
-        folds = [split]
-        if start is None and not given and len(rows) <= defaults.MAX_FOLD_ROWS:
-            folds += splits.further_folds(split, order, None if groups is None else keys)
-        if labelled:
-            folds = [splits.keep_every_class(fold, y) for fold in folds]
-        folds = [fold for fold in folds if len(fold.kept) > 1 and (given or len(fold.held))]
-        if not folds:
-            raise ValueError(
-                f"None of the {len(rows)} rows can be held out and leave two rows, and every "
-                "class, to train on. Pass more rows or groups, or X_val and y_val."
-            )
+            if groups is None:
+                units = splits.copies(keys, splits.row_keys(y))
+            elif np.shape(groups) == (len(data.y),):
+                units = torch.tensor(pd.factorize(np.asarray(groups).astype(str))[0])[rows]
+            else:
+                raise ValueError(f"groups has shape {np.shape(groups)}. Pass one label a row.")
+            count = splits.FOLDS if len(rows) <= defaults.MAX_FOLD_ROWS else 1
+            if not (folds := splits.make_folds(units, labels, groups is not None, count)):
+                raise ValueError(
+                    f"None of the {len(rows)} rows can be held out and leave two rows, and every "
+                    "class, to train on. Pass more rows or groups, or X_val and y_val."
+                )
+            if start is not None:
+                folds = splits.follow(folds, start.keys, keys, units, labels)
         positions = [Split(rows[fold.kept], rows[fold.held]) for fold in folds]
-        return positions, Split(keys[folds[0].kept], keys[folds[0].held])
+        return positions, [Split(keys[fold.kept], keys[fold.held]) for fold in folds]
 
     def _train(
         self,
         data: Examples,
         folds: list[Split],
         given: Examples | None,
-        keys: Split,
-        start: _Start | None,
+        keys: list[Split],
+        warm: bool,
     ) -> None:
         kept, images = data.at(folds[0].kept), len(self.inputs_.shape) == 3
-        plan = Plan.of(len(kept.positions), images, self.max_steps, start is not None, self.verbose)
-        if start is None:
-            classes = len(getattr(self, "classes_", ())) or None
-            program = defaults.build(kept, classes, self.inputs_.continuous)
+        plan = Plan.of(len(kept.positions), images, self.max_steps, warm, self.verbose)
+        if warm:
+            starts = self.start_.programs[: len(folds)]
         else:
-            program = copy.deepcopy(start.program)
-        fitted = defaults.train(program, data, folds, given, plan)
+            classes = len(getattr(self, "classes_", ())) or None
+            starts = [defaults.build(kept, classes, self.inputs_.continuous)] * len(folds)
+        fitted = defaults.train(starts, data, folds, given, plan)
         self.history_, self.references_ = fitted.history, fitted.references.numpy()
-        self.start_ = _Start(fitted.first_run, keys, self.meaning_)
+        self.start_ = _Start(fitted.runs, keys[: len(fitted.runs)])
         self.validation_novelty_ = fitted.held_out_novelty.sort().values.double().numpy()
         # In float64 a row's answer does not depend on its block. Convolutions would be too slow.
         self.program_ = (fitted.program if images else fitted.program.double()).eval()
-
-    def _examples(self, X: Any, y: Any) -> Examples:
-        x = Converted(self.inputs_, self._checked(X))
-        positions = torch.randperm(len(x))[: defaults.MAX_REFERENCES]
-        return Examples(x, self._convert_y(y, len(x)), torch.ones(len(x)), positions)
 
     def _checked(self, X: Any, *, reset: bool = False, min_rows: int = 1) -> Any:
         X = X.numpy(force=True) if isinstance(X, Tensor) else X
@@ -198,8 +204,8 @@ class FNPEstimator(Estimator):
         return X if hasattr(X, "iloc") or not hasattr(X, "columns") else np.asarray(X)
 
     @torch.no_grad()
-    def _over_rows(self, X: Any, work: Callable[[list[Tensor], np.ndarray], Any]) -> list[Any]:
-        """``work(completions, positions)`` in blocks, with its tensors joined in order."""
+    def _over_rows(self, X: Any, work: Callable[[Tensor, np.ndarray], Any]) -> list[Any]:
+        """``work(x, positions)`` in blocks, with its tensors joined in order."""
         check_is_fitted(self)
         X = self._checked(X)
         results: list[np.ndarray] = []
@@ -209,7 +215,7 @@ class FNPEstimator(Estimator):
             gaps = x.isnan().flatten(1).any(1)
             for rows in (rows for rows in (gaps, ~gaps) if rows.any()):
                 where = positions[part][rows.numpy()]
-                found = [t.numpy() for t in work(self.inputs_.completions(x[rows]), where)]
+                found = [t.numpy() for t in work(x[rows], where)]
                 results = results or [
                     np.empty((len(positions), *a.shape[1:]), a.dtype) for a in found
                 ]
@@ -220,15 +226,15 @@ class FNPEstimator(Estimator):
     def _summarise(self, X: Any, summary: Callable[[Forecast], Any]) -> list[Any]:
         return self._over_rows(X, lambda x, _: summary(self._forecast(x)))
 
-    def _forecast(self, completions: list[Tensor]) -> Forecast:
-        return Forecast.average([self.program_.forecast(x) for x in completions])
+    def _forecast(self, x: Tensor) -> Forecast:
+        return Forecast.average([*map(self.program_.forecast, self.inputs_.completions(x))])
 
     def _log_prob(self, X: Any, y: Any) -> np.ndarray:
         check_is_fitted(self)
         X = self._checked(X)
         targets = self._convert_y(y, X.shape[0], self.program_.calibration.reach.dtype)
 
-        def log_prob(x: list[Tensor], rows: np.ndarray) -> list[Tensor]:
+        def log_prob(x: Tensor, rows: np.ndarray) -> list[Tensor]:
             return [self._forecast(x).distribution.log_prob(targets[rows]).double()]
 
         return self._over_rows(X, log_prob)[0]
@@ -244,15 +250,17 @@ class FNPEstimator(Estimator):
 
 
 def _weights(sample_weight: Any, rows: int) -> Tensor:
-    """Weights whose mean, among those above 0, is 1."""
+    """Weights that sum to the effective number of rows."""
     if sample_weight is None:
         return torch.ones(rows)
     given = np.full(rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
     weight = check_array(given, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
     if weight.shape != (rows,) or (weight < 0).any():
         raise ValueError(f"sample_weight must hold one number, 0 or more, for each of {rows} rows.")
-    if (used := np.count_nonzero(weight)) < MIN_ROWS:
+    weight = weight / max(weight.max(), 1e-300)
+    if (effective := weight.sum() ** 2 / max(weight @ weight, 1e-300)) < MIN_ROWS - 1:
         raise ValueError(
-            f"sample_weight is zero for all but {used} rows. Give weight to at least {MIN_ROWS}."
+            f"sample_weight is zero or next to it for all but about {effective:.0f} rows. "
+            f"Spread it over at least {MIN_ROWS}."
         )
-    return torch.tensor(weight / weight.sum() * used, dtype=torch.get_default_dtype())
+    return torch.tensor(weight / weight.sum() * effective, dtype=torch.get_default_dtype())

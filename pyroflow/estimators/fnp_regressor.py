@@ -78,7 +78,9 @@ class FNPRegressor(NumericTargets, FNPEstimator):
         )
         (draws,) = self._over_rows(
             X,
-            lambda x, _: [functions(self._forecast(x), self.program_.embed(x[0])).transpose(0, 1)],
+            lambda x, _: [
+                functions(self._forecast(x), self.program_.embed(x.nan_to_num())).transpose(0, 1)
+            ],
         )
         return self._values(draws.swapaxes(0, 1))
 
@@ -91,6 +93,13 @@ class FNPRegressor(NumericTargets, FNPEstimator):
         constant = 1e-6 * np.where(self.target_loc_ == 0, 1, np.abs(self.target_loc_))
         self.target_scale_ = np.where(scale > 0, scale, constant)
         return self.target_shape_, self.target_names_
+
+    def _continues(self, earlier: dict[str, Any]) -> bool:
+        if not super()._continues(earlier):
+            return False
+        ratio = self.target_scale_ / earlier["target_scale_"]
+        shift = np.abs(self.target_loc_ - earlier["target_loc_"]) / self.target_scale_
+        return bool(((ratio > 1 / 2) & (ratio < 2) & (shift < 1)).all())
 
     def _convert_y(self, y: Any, rows: int, dtype: torch.dtype | None = None) -> Tensor:
         y = (self._target_matrix(y, rows) - self.target_loc_) / self.target_scale_

@@ -6,16 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import sparse, stats
+from sklearn.ensemble import ExtraTreesRegressor
 from torch import Tensor
 
-from pyroflow.estimators.tables import TableEncoder, has_only_numbers, numeric_matrix
+from pyroflow.estimators.tables import (
+    MAX_CATEGORIES,
+    TableEncoder,
+    has_only_numbers,
+    numeric_matrix,
+)
 from pyroflow.inference.gaussian import MAX_ROWS, Tails
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.rows import blocks
 
 BLOCK_ENTRIES = 2**22
 MAX_HELD_ENTRIES = 2**26  # past this, training converts each batch as it needs it
-DONORS = 8
+DONORS = 16
 _LIMIT = 1e4  # standard deviations; nothing further is any stranger, and squares stay finite
 
 
@@ -33,7 +39,7 @@ class Converted:
     def __getitem__(self, index: Any) -> Tensor:
         if self.held is not None:
             return self.held[index]
-        return self.inputs.completions(self.inputs(take(self.X, index)))[0]
+        return self.inputs(take(self.X, index)).nan_to_num()
 
 
 class Inputs:
@@ -48,7 +54,7 @@ class Inputs:
         raise NotImplementedError
 
     def completions(self, x: Tensor) -> list[Tensor]:
-        """Ways to fill the gaps that training never showed."""
+        """Ways to fill the gaps and categories that training never showed, which are NaN."""
         return [x]
 
     def blocks(self, rows: int, most: int = 2**16) -> Iterator[slice]:
@@ -78,7 +84,7 @@ class Images(Inputs):
 
 
 class Columns(Inputs):
-    """A table. Constant columns and row numbers are dropped, and 0/1 columns stay unscaled.
+    """A table. Constants, idle row numbers and dates are dropped, and 0/1 columns stay unscaled.
 
     Args:
         X: A DataFrame, array or CSR matrix.
@@ -89,7 +95,7 @@ class Columns(Inputs):
         rows, self.size = X.shape
         self.table = None
         if not has_only_numbers(X) or any(np.isnan(p).any() for p in self._matrices(X)):
-            self.table = TableEncoder().fit(_dense(X))
+            self.table = TableEncoder(min(max(MAX_CATEGORIES, rows // 5), 1000)).fit(_dense(X))
             self.size = self._matrix(take(X, slice(1))).shape[1]
         found = [(p.min(0), p.max(0), (p == p.round()).all(0)) for p in self._matrices(X)]
         lows, highs, wholes = zip(*found, strict=True)
@@ -97,9 +103,11 @@ class Columns(Inputs):
         chosen = _sample(rows, self.size)
         sample = self._matrix(take(X, chosen))
         keep = low < high
-        for column in np.flatnonzero(whole & keep & (high - low < 4 * rows)):
-            if keep.sum() > 1 and _is_row_number(sample[:, column], y(chosen)):
-                keep[column] = False
+        counters = [c for c in np.flatnonzero(whole & keep) if _counts_rows(sample[:, c], rows)]
+        for column in {*counters, *(self.table.dates if self.table else ())}:
+            others = keep & (np.arange(self.size) != column)
+            if keep[column] and others.any():
+                keep[column] = _bears_on(sample[:, column], sample[:, others], y(chosen))
         self.keep = np.flatnonzero(keep) if keep.any() else np.arange(1)
         bits = ((whole & (low == 0) & (high == 1)) | (low == high))[self.keep]
         self.continuous = np.flatnonzero(~bits).tolist()
@@ -124,7 +132,7 @@ class Columns(Inputs):
 
     def _matrix(self, X: Any) -> np.ndarray:
         if self.table is not None:
-            return self.table.transform(_dense(X), fill_new_gaps=False)
+            return self.table.transform(_dense(X), keep_unknown=True)
         return numeric_matrix(_dense(X))
 
 
@@ -163,15 +171,35 @@ def _sample(rows: int, size: int) -> np.ndarray:
     return torch.randperm(rows)[: min(MAX_ROWS, max(200, BLOCK_ENTRIES // size))].numpy()
 
 
-def _is_row_number(column: np.ndarray, y: np.ndarray) -> bool:
-    """All different, and of no use for y. New rows' numbers would pass for strange inputs."""
-    if len(column) < 20 or len(np.unique(column)) < len(column):
-        return False
-    y = stats.rankdata(y[column.argsort()], axis=0)
-    y = y[:, np.ptp(y, axis=0) > 0]
-    # Few stretches show a trend, and many a season.
-    counts = {4, len(y) // 20, len(y) // 3} - {0, 1}
-    p_values = (
-        [stats.kruskal(*np.array_split(y, count)).pvalue for count in counts] if y.size else []
+def _counts_rows(column: np.ndarray, rows: int) -> bool:
+    """Whether these integers, a sample of ``rows``, all differ and lie nearly on a regular grid."""
+    steps = np.diff(np.sort(column))
+    return bool(steps.all() and steps.sum() < 4 * rows * steps.min())
+
+
+def _bears_on(column: np.ndarray, others: np.ndarray, y: np.ndarray) -> bool:
+    """Whether y, or what ``others`` leave of it, changes along a date or row number.
+
+    If not it is dropped, as later rows' values would pass for strange inputs.
+    """
+    column, others, y = (part[:4000] for part in (column, others, y))
+    if len(column) < 20:
+        return True
+    others = stats.rankdata(others, axis=0)
+    trees = ExtraTreesRegressor(
+        50,
+        min_samples_leaf=2,
+        max_features=min(others.shape[1], 30),
+        bootstrap=True,
+        oob_score=True,
+        random_state=0,
     )
-    return bool(np.min(p_values, initial=1) * np.size(p_values) > 0.01 or not y.size)
+    left = y - trees.fit(others, y.squeeze()).oob_prediction_.reshape(y.shape)
+    tested = np.hstack([y, left, np.abs(left)])[column.argsort(kind="stable")]
+    tested = tested[:, np.ptp(tested, axis=0) > 0]
+    if not tested.size:
+        return False
+    # Few stretches show a trend, and many a season.
+    counts = {4, len(y) // 20, len(y) // 3} - {1}
+    p_values = np.array([stats.kruskal(*np.array_split(tested, n)).pvalue for n in counts])
+    return bool(p_values.min() * p_values.size < 0.01)

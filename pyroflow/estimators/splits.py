@@ -12,12 +12,13 @@ from torch import Tensor
 from pyroflow.inference.defaults import Split
 from pyroflow.inference.density import validation_size
 
+FOLDS = 5
+
 
 def split_rows(order: Tensor, groups: Any, *, given: bool = False) -> Split:
     """Hold out whole ``groups``, or the start of a random ``order``; none if rows are ``given``."""
     count, size = len(order), validation_size(len(order))
-    if given and groups is not None:
-        raise ValueError("Both groups and X_val are given. Pass one of them.")
+    check_one_way(groups, given)
     if groups is None:
         return Split(order[0 if given else size :], order[: 0 if given else size])
     check_consistent_length(order, groups)
@@ -28,16 +29,64 @@ def split_rows(order: Tensor, groups: Any, *, given: bool = False) -> Split:
     return Split(*map(torch.as_tensor, next(splitter.split(codes, groups=codes))))
 
 
-def further_folds(first: Split, order: Tensor, keys: Tensor | None) -> list[Split]:
-    """Four more, which hold out the rows that ``first`` keeps. Equal ``keys`` stay together."""
-    rest = order[torch.isin(order, first.kept)]
-    place = torch.arange(len(rest)) * 4 // len(rest)
-    if keys is not None:
-        place = keys[rest].unique(return_inverse=True)[1] % 4
-    return [Split(torch.cat([first.held, rest[place != k]]), rest[place == k]) for k in range(4)]
+def check_one_way(groups: Any, given: bool) -> None:
+    if given and groups is not None:
+        raise ValueError("Both groups and X_val are given. Pass one of them.")
 
 
-def stratified_order(labels: Tensor) -> Tensor:
+def make_folds(units: Tensor, labels: Tensor | None, grouped: bool, count: int) -> list[Split]:
+    """Up to ``count`` splits with no held-out row in common. Rows of one unit stay together."""
+    if grouped:
+        held = split_rows(torch.randperm(len(units)), units.numpy()).held
+        rest = units[~torch.isin(units, units[held])].unique()
+        first, rest = units[held], rest[torch.randperm(len(rest))]
+    else:
+        distinct = units.unique()
+        order = torch.randperm(len(distinct)) if labels is None else _stratified(labels[distinct])
+        rest, first = (distinct[part] for part in split_rows(order, None))
+    parts = [first, *rest.tensor_split(FOLDS - 1)][:count]
+    return usable([torch.isin(units, part) for part in parts], labels)
+
+
+def usable(held: list[Tensor], labels: Tensor | None) -> list[Split]:
+    """Splits from masks. Each holds out some rows, and trains on two or more and every class."""
+    if labels is not None:
+        held = [mask & torch.isin(labels, labels[~mask]) for mask in held]
+    folds = [Split((~mask).nonzero()[:, 0], mask.nonzero()[:, 0]) for mask in held]
+    return [fold for fold in folds if len(fold.kept) > 1 and len(fold.held)]
+
+
+def copies(x_keys: Tensor, y_keys: Tensor) -> Tensor:
+    """Each row's unit: the position of its first copy, as copies held out would be given away.
+
+    Where equal x come with different y, repeats are real observations, and stay apart.
+    """
+    keys = x_keys + 31 * y_keys
+    _, first, inverse = np.unique(keys.numpy(), return_index=True, return_inverse=True)
+    if len(first) < 20 or len(x_keys.unique()) < 0.9 * len(first):
+        return torch.arange(len(keys))
+    return torch.as_tensor(first[inverse])
+
+
+def follow(
+    folds: list[Split], earlier: list[Split], keys: Tensor, units: Tensor, labels: Tensor | None
+) -> list[Split]:
+    """Keep rows where the ``earlier`` folds had their ``keys``: trained rows cannot validate.
+
+    The result is empty if these are mostly other rows, or too few are left to hold out.
+    """
+    if torch.isin(torch.cat(earlier[0]), keys).float().mean() < 0.5:
+        return []
+    new, masks = ~torch.isin(keys, torch.cat(earlier[0])), []
+    for fold, before in zip(folds, earlier, strict=False):
+        held = torch.isin(keys, before.held) | new & torch.isin(torch.arange(len(keys)), fold.held)
+        masks.append(held & ~torch.isin(units, units[torch.isin(keys, before.kept)]))
+    followed = usable(masks, labels)
+    enough = len(followed) == len(masks) and 2 * len(followed[0].held) >= len(folds[0].held)
+    return followed if enough else []
+
+
+def _stratified(labels: Tensor) -> Tensor:
     """A random order in which the first rows, however many, hold the classes in proportion."""
     place = torch.empty(len(labels))
     for label in labels.unique():
@@ -46,26 +95,8 @@ def stratified_order(labels: Tensor) -> Tensor:
     return place.argsort()
 
 
-def keep_every_class(split: Split, labels: Tensor) -> Split:
-    """Train on the held-out rows of any class that would have no others."""
-    missing = ~torch.isin(labels[split.held], labels[split.kept])
-    return Split(torch.cat([split.kept, split.held[missing]]), split.held[~missing])
-
-
-def follow(split: Split, keys: Tensor, earlier: Split) -> Split:
-    """Keep rows on the side where ``earlier`` had their ``keys``: trained rows cannot validate."""
-    held = torch.isin(torch.arange(len(keys)), split.held) | torch.isin(keys, earlier.held)
-    held &= ~torch.isin(keys, earlier.kept)
-    return Split((~held).nonzero()[:, 0], held.nonzero()[:, 0])
-
-
-def group_keys(groups: Any) -> Tensor:
-    hashes = pd.util.hash_array(np.asarray(groups).astype(str).astype(object))
-    return torch.as_tensor(hashes.view(np.int64))
-
-
-def row_keys(*parts: Tensor) -> Tensor:
+def row_keys(rows: Tensor) -> Tensor:
     """A hash of each row's bits."""
-    bits = torch.cat([part.float().reshape(len(part), -1) for part in parts], 1).view(torch.int32)
-    mixed = pd.util.hash_array(np.arange(bits.shape[1])).view(np.int64)
-    return (bits * torch.as_tensor(mixed)).sum(1)
+    bits = rows.float().reshape(len(rows), -1).view(torch.int32).numpy().astype(np.uint64)
+    odd = pd.util.hash_array(np.arange(bits.shape[1])) | np.uint64(1)
+    return torch.as_tensor(pd.util.hash_array((bits * odd).sum(1)).view(np.int64))

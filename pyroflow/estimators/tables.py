@@ -35,14 +35,17 @@ def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1, **a
 
 
 class TableEncoder:
-    """Numbers with their gaps filled and flagged, and categories as 0/1 columns.
+    """Numbers and dates with their gaps filled and flagged, and categories as 0/1 columns.
 
     Rare and unseen categories share one column, so an ID-like column carries nothing.
     """
 
+    def __init__(self, max_categories: int = MAX_CATEGORIES) -> None:
+        self.max_categories = max_categories
+
     def fit(self, X: Any) -> "TableEncoder":
         table = pd.DataFrame(X).infer_objects()
-        self.numeric = [_is_numeric(column) for _, column in table.items()]
+        self.kinds = [_kind(column) for _, column in table.items()]
         numbers, text = self._typed(X)
         self.imputer = SimpleImputer(
             strategy="median", add_indicator=True, keep_empty_features=True
@@ -50,7 +53,7 @@ class TableEncoder:
         self.categories = OneHotEncoder(
             handle_unknown="infrequent_if_exist",
             min_frequency=MIN_CATEGORY_ROWS,
-            max_categories=MAX_CATEGORIES,
+            max_categories=self.max_categories,
             sparse_output=False,
         )
         for step, part in (self.imputer, numbers), (self.categories, text):
@@ -58,47 +61,78 @@ class TableEncoder:
                 step.set_output(transform="default").fit(part)
         return self
 
-    def transform(self, X: Any, *, fill_new_gaps: bool = True) -> np.ndarray:
-        """Numbers, flags, categories. A gap in a column that had none has no flag, and may stay."""
+    @property
+    def dates(self) -> np.ndarray:
+        """The positions of dates in the result."""
+        return np.flatnonzero([kind == "date" for kind in self.kinds if kind != "text"])
+
+    def transform(self, X: Any, *, keep_unknown: bool = False) -> np.ndarray:
+        """Numbers, flags, categories. Gaps and categories with no column can be kept as NaN."""
         numbers, text = self._typed(X)
-        parts = [self.categories.transform(text)] if text.size else []
+        parts = []
         if numbers.size:
-            parts.insert(0, self.imputer.transform(numbers))
-            if not fill_new_gaps:
-                new_gaps = np.isnan(numbers)
-                new_gaps[:, self.imputer.indicator_.features_] = False
-                parts[0][:, : numbers.shape[1]][new_gaps] = np.nan
+            parts.append(filled := self.imputer.transform(numbers))
+            unknown = np.isnan(numbers) & keep_unknown
+            unknown[:, self.imputer.indicator_.features_] = False
+            filled[:, : numbers.shape[1]][unknown] = np.nan
+        if text.size:
+            encoder = self.categories
+            pairs = zip(encoder.categories_, encoder.infrequent_categories_, strict=True)
+            widths = [len(every) - (0 if rare is None else len(rare) - 1) for every, rare in pairs]
+            for bits in np.split(encoder.transform(text), np.cumsum(widths)[:-1], 1):
+                bits[~bits.any(1) & keep_unknown] = np.nan
+                parts.append(bits)
         return np.hstack(parts)
 
     def _typed(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        if all(self.numeric):
+        if set(self.kinds) == {"number"}:
             return numeric_matrix(X), np.empty(0)
-        pairs = list(zip(pd.DataFrame(X).items(), self.numeric, strict=True))
-        numbers = [_as_numbers(name, column) for (name, column), numeric in pairs if numeric]
-        text = [_as_text(column) for (_, column), numeric in pairs if not numeric]
+        pairs = list(zip(pd.DataFrame(X).items(), self.kinds, strict=True))
+        numbers = [
+            _as_numbers(name, _parsed(column, kind))
+            for (name, column), kind in pairs
+            if kind != "text"
+        ]
+        text = [_as_text(column) for (_, column), kind in pairs if kind == "text"]
         return np.array(numbers).T, np.array(text).T
 
 
 def has_only_numbers(X: Any) -> bool:
-    """Whether ``X`` is an array, or a sparse matrix, of plain numbers."""
-    return not hasattr(X, "columns") and X.dtype.kind in "biuf"
+    """Whether ``X`` holds NumPy's plain numbers throughout."""
+    kinds = set(X.dtypes) if hasattr(X, "dtypes") else [X.dtype]
+    return all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds)
 
 
 def numeric_matrix(X: Any) -> np.ndarray:
     """A float64 copy, with NaN for gaps."""
-    if has_only_numbers(X) and not np.isinf(X).any():
-        return X.astype(np.float64)
+    if has_only_numbers(X) and not np.isinf(matrix := np.array(X, np.float64)).any():
+        return matrix
     return np.array([_as_numbers(*named) for named in pd.DataFrame(X).items()]).T
 
 
-def _is_numeric(column: pd.Series) -> bool:
+def _kind(column: pd.Series) -> str:
+    """One of "number", "date", "text", and "numeral": numbers as text, perhaps with a few marks."""
     kind = pd.api.types.infer_dtype(column, skipna=True)
     numbers = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
-    if kind in numbers + _TIMES or column.dtype.kind in "mM":
-        return True
-    present = column.dropna().astype(object)  # too many to be categories, and numbers as text?
-    parsed = pd.to_numeric(present, errors="coerce")
-    return present.nunique() > MAX_CATEGORIES and bool(parsed.notna().all())
+    if kind in _TIMES or column.dtype.kind == "M":
+        return "date"
+    if kind in numbers or column.dtype.kind == "m":
+        return "number"
+    present = column.dropna()
+    if kind != "categorical" and present.nunique() > min(MAX_CATEGORIES, len(present) / 5):
+        for guess in "numeral", "date":  # too many values to be categories
+            if _parsed(present, guess).notna().mean() >= 0.9:
+                return guess
+    return "text"
+
+
+def _parsed(column: pd.Series, kind: str) -> pd.Series:
+    """Text read as ``kind``; what cannot be read is a gap."""
+    if kind == "numeral":
+        return pd.to_numeric(column.astype(object), errors="coerce")
+    if kind == "date" and pd.api.types.infer_dtype(column) in ("string", "mixed"):
+        return pd.to_datetime(column, errors="coerce", format="ISO8601", utc=True)
+    return column
 
 
 def _as_numbers(name: Any, column: pd.Series) -> np.ndarray:

@@ -24,6 +24,7 @@ MAX_PERIODIC_COLUMNS = 64
 MAX_REFIT_ROWS = 5000  # past this, a tenth more rows is not worth a second run
 MAX_FOLD_ROWS = 2000
 FOLD_STEPS = 1000  # what further folds may cost in all
+ATOM_SHARE, ATOM_BLUR = 0.05, 0.15
 CHECKS = 100
 
 
@@ -35,13 +36,13 @@ class Split(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """A program with its references' positions, and one that never saw the held-out rows."""
+    """A program with its references' positions, and those that never saw their fold's rows."""
 
     program: ResidualFNP
     references: Tensor
     history: History
     held_out_novelty: Tensor
-    first_run: ResidualFNP
+    runs: list[ResidualFNP]
 
 
 class Examples(NamedTuple):
@@ -100,8 +101,41 @@ def build(data: Examples, classes: int | None, continuous: Sequence[int]) -> Res
             max_frequency=min(max(6.0, 6 * (rows / 1000) ** 0.8), 40.0),
         )
         head = {"context": width, "members": members}
-    outcome = Classes(classes, **head) if classes else Numbers(y.shape[1:], **head)
+    targets = data.y[data.positions]
+    outcome = (
+        Classes(classes, **head)
+        if classes
+        else Numbers(y.shape[1:], skewed=_is_skewed(targets), **head)
+    )
     return ResidualFNP(encoder, outcome, x, num_data=rows)
+
+
+def _is_skewed(y: Tensor) -> bool:
+    """Whether a target's mean lies well to one side of its median, outliers aside."""
+    ranked = y.sort(0).values
+    ranked = ranked[len(y) // 100 : len(y) - len(y) // 100]
+    return bool(((ranked.mean(0) - ranked[len(ranked) // 2]).abs() > 0.2 * ranked.std(0)).any())
+
+
+def _blurred(data: Examples, like: Examples) -> Examples:
+    """Blur values that many rows of ``like`` share. A spike there would outweigh all else."""
+    if not data.y.is_floating_point():
+        return data
+    y = data.y.clone()
+    for column, known in zip(y.T, like.y[like.positions].T, strict=True):
+        values, counts = known.unique(return_counts=True)
+        shared = torch.isin(
+            column[data.positions], values[counts > max(2, ATOM_SHARE * len(known))]
+        )
+        rows, spread = data.positions[shared], (known - known.median()).abs().mean()
+        column[rows] += ATOM_BLUR * spread * torch.randn(len(rows))
+    return data._replace(y=y)
+
+
+def _for_scoring(held_out: Examples) -> tuple[Tensor, Tensor, Tensor]:
+    """A few heavy rows must not set the width alone. Classes' weights say what to predict."""
+    x, y, weight = held_out.load()
+    return x, y, (weight / weight.median()).clamp(max=1) if y.is_floating_point() else weight
 
 
 def _observe(fnp: ResidualFNP, data: Examples) -> None:
@@ -116,20 +150,29 @@ def _observe(fnp: ResidualFNP, data: Examples) -> None:
 
 
 def train(
-    start: ResidualFNP, data: Examples, folds: Sequence[Split], given: Examples | None, plan: Plan
+    starts: Sequence[ResidualFNP],
+    data: Examples,
+    folds: Sequence[Split],
+    given: Examples | None,
+    plan: Plan,
 ) -> Fitted:
-    """Train copies of ``start``: one to find when to stop, more to calibrate, one on all rows.
+    """Train one program to find when to stop, more to calibrate, and one on all rows.
 
     Args:
-        start: The weights that every run begins with.
+        starts: The weights that each fold begins with; they stay as they are.
         data: All training rows.
         folds: The first decides when to stop. The rest are run as far as they are cheap.
         given: Rows to hold out in place of the first fold's.
         plan: The schedule of every run.
     """
-    _observe(start, data)
-    kept, held_out = data.at(folds[0].kept), (given or data.at(folds[0].held)).load()
-    first, (x, y, weight) = copy.deepcopy(start), held_out
+    given, data = given and _blurred(given, data), _blurred(data, data)
+
+    def begin(start: ResidualFNP) -> ResidualFNP:
+        _observe(fnp := copy.deepcopy(start), data)
+        return fnp
+
+    kept, held_out = data.at(folds[0].kept), _for_scoring(given or data.at(folds[0].held))
+    first, (x, y, weight) = begin(starts[0]), held_out
 
     @torch.no_grad()
     def loss(epoch: int) -> float:
@@ -137,9 +180,8 @@ def train(
 
     history = _run(first, kept, plan, loss, patience=CHECKS // 4)
 
-    def retrace(rows: Examples) -> ResidualFNP:
-        fnp = copy.deepcopy(start)
-        _run(fnp, rows, plan, lambda epoch: abs(epoch - history.best_epoch), patience=1)
+    def retrace(start: ResidualFNP, rows: Examples) -> ResidualFNP:
+        _run(fnp := begin(start), rows, plan, lambda epoch: abs(epoch - history.best_epoch), 1)
         return fnp
 
     def trial(fnp: ResidualFNP, rows: Examples, held_out: Any) -> Trial:
@@ -147,16 +189,17 @@ def train(
         _adopt_references(fnp, rows)
         return fnp.trial(*held_out)
 
-    trials = [trial(first, kept, held_out)]
+    runs, trials = [first], [trial(first, kept, held_out)]
     # A fifth of few rows sets the width badly, and flatters the epoch that it chose.
-    for fold in folds[1 : 1 + FOLD_STEPS // (history.best_epoch * plan.steps_per_epoch)]:
-        rows = data.at(fold.kept)
-        trials.append(trial(retrace(rows), rows, data.at(fold.held).load()))
+    affordable = FOLD_STEPS // (history.best_epoch * plan.steps_per_epoch)
+    for start, fold in [*zip(starts, folds, strict=True)][1 : 1 + affordable]:
+        runs.append(retrace(start, data.at(fold.kept)))
+        trials.append(trial(runs[-1], data.at(fold.kept), _for_scoring(data.at(fold.held))))
     again = given is None and len(data.positions) <= MAX_REFIT_ROWS
-    final = retrace(data) if again else copy.deepcopy(first)
+    final = retrace(starts[0], data) if again else copy.deepcopy(first)
     final.calibration.fit(final.outcome, trials)
     novelty = torch.cat([each.graph.novelty for each in trials])
-    return Fitted(final, _adopt_references(final, data), history, novelty, first)
+    return Fitted(final, _adopt_references(final, data), history, novelty, runs)
 
 
 def _adopt_references(fnp: ResidualFNP, data: Examples) -> Tensor:

@@ -46,9 +46,10 @@ class Calibration(nn.Module):
     def fit(self, outcome: Outcome, trials: Sequence[Trial]) -> None:
         """Widen the kernel if held-out rows lie apart, as new groups do; then fit the rest."""
         own, graph, y, weight = _pooled(trials)
-        for reach in 1.25 ** torch.arange(32).to(own):
-            if (log_no_parent(graph.log_probs / reach) < _SURE).float().mean() >= _COVERED:
-                break
+        reaches = 1.25 ** torch.arange(32).to(own)
+        short = sum(log_no_parent(graph.log_probs / reach) > _SURE for reach in reaches[:-1])
+        nearly_all, most = reaches[short].quantile(own.new_tensor([_COVERED, 0.75]))
+        reach = nearly_all.minimum(2 * most)  # a few outliers must not bring everything in reach
         self.reach.copy_(reach)
         if not outcome.num_settings:
             return
@@ -59,7 +60,9 @@ class Calibration(nn.Module):
             for _ in range(_STEPS):
                 predicted = forecast(outcome, own, graph, self.read(values)).distribution
                 loss = 0.5 * values.square().sum() - weight @ predicted.log_prob(y)
-                (values.grad,) = torch.autograd.grad(loss, values)
+                (values.grad,) = torch.autograd.grad(
+                    loss + outcome.bias(predicted, y, weight), values
+                )
                 optimizer.step()
         self.values.copy_(values.detach())
 

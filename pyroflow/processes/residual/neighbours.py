@@ -49,16 +49,17 @@ def bandwidths(surveyed: Neighbours, k: int) -> Tensor:
     distances are alike, and in few, the nearest 20 dominate. Nine in ten references share one
     bandwidth. Those in the tails reach further, but an outlier cannot claim the space around it.
     """
-    rank_square = surveyed.squares[:, : min(_SURVEY_RANK, max(k // 3, 2)) + 1][:, -1]
+    rank_square = surveyed.squares[
+        :, : min(_SURVEY_RANK, max(surveyed.squares.shape[1] // 3, 2)) + 1
+    ][:, -1]
     usual = rank_square.quantile(0.9).clamp(min=1e-3)
     return rank_square.clamp(usual, 3 * usual) / max(math.log(k / 10), 0.7)
 
 
 def reference_bandwidths(u_reference: Tensor, k: int) -> Tensor:
-    """:func:`bandwidths` in linear time. Thinning also keeps duplicates from shrinking them."""
-    count = len(u_reference)
-    found = nearest(u_reference, _survey(u_reference), _SURVEY_RANK + 1)
-    return bandwidths(found, min(k, count))
+    """:func:`bandwidths` in linear time. Copies count once, so a row between levels has parents."""
+    distinct = (1e3 * _survey(u_reference)).round().unique(dim=0) / 1e3
+    return bandwidths(nearest(u_reference, distinct, 3 * _SURVEY_RANK), min(k, len(u_reference)))
 
 
 def spacing(u_reference: Tensor, k: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,9 @@ class Numbers(Outcome):
         members: The number of heads: that of the encoder's members, if it has any.
         hidden: Widths of each head's hidden layers. Heads on one shared encoder need some.
         components: The size of every second member's mixture; the rest have one component.
+        skewed: Give every member a mixture: one Student-t finds the mode, and not the mean.
     """
 
-    num_settings = 5
     absent: Tensor
     _MIN_LOG_SCALE, _MAX_LOG_SCALE = -7.0, 8.0
     _MIN_DF, _MARGINAL_DF = 2.5, 8.0
@@ -37,12 +38,15 @@ class Numbers(Outcome):
         members: int = 8,
         hidden: Sequence[int] = (),
         components: int = 3,
+        skewed: bool = False,
     ) -> None:
         self.shape = event_shape(features)
         self.size, self.components = math.prod(self.shape), check_count("components", components)
         super().__init__(context, self.size + components * (1 + 2 * self.size), members, hidden)
+        self.num_settings = 5 + self.size
         self.log_df = nn.Parameter(torch.full((members, 1, 1), 2.0))
         single = (members - torch.arange(members)[:, None]) % 2 == 0
+        single &= not skewed
         self.register_buffer("absent", -40.0 * (single & (torch.arange(components) > 0))[..., None])
         self.units, self.moments = Standardizer(self.size), Standardizer(self.size)
 
@@ -82,7 +86,7 @@ class Numbers(Outcome):
         self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
     ) -> Tensor:
         log_weights, log_df, loc, log_scale = self._unpack(own)
-        wider, apart, lighter, heed, closer = own.new_zeros(5) if settings is None else settings
+        wider, apart, lighter, heed, closer = own.new_zeros(5) if settings is None else settings[:5]
         if parents is not None:
             shift, excess = parents.z.unsqueeze(-2).chunk(2, -1)
             loc = torch.addcmul(loc, log_scale.exp(), shift.sinh(), value=2)
@@ -92,6 +96,8 @@ class Numbers(Outcome):
             means = (log_weights.exp() * loc).sum(-2, keepdim=True)
             loc = loc + apart.expm1() * (means - (shares[:, None, None] * means).sum(-3, True))
             log_df, log_scale = log_df + lighter, log_scale + wider
+            # Moving the wide components moves the mean, and leaves the mode.
+            loc = loc + settings[5:] * log_scale.exp() * (2 * log_scale + log_weights).softmax(-2)
         return self._pack(log_weights, log_df, loc, log_scale)
 
     def marginal(self) -> Tensor:
@@ -134,7 +140,7 @@ class Numbers(Outcome):
         weights = log_weights.exp()
         mean = (weights * loc).sum(-2, keepdim=True)
         # A likelihood whose scale varies gives up on hard rows; one with a single scale does not.
-        error = (self._standardized(y) - mean).asinh().square()
+        error = (self._standardized(y) - mean).square().clamp(max=1e8)
         mean_square = torch.einsum("n,nmct->mt", weight, error) / len(weight)
         single_scale = 0.25 * num_data * (mean_square + math.exp(2 * self._MIN_LOG_SCALE)).log()
         # The noise has one Student-t shape for all rows, until the data say otherwise.
@@ -143,6 +149,12 @@ class Numbers(Outcome):
         ).square()
         uneven = (weights.detach() * uneven).sum() + (weights - weights.mean(0)).square().sum()
         return self.network.penalty() + single_scale.sum() + 3 * uneven / len(own)
+
+    def bias(self, predicted: Any, y: Tensor, weight: Tensor) -> Tensor:
+        """Heavy tails excuse a long tail on one side, and the mean then falls short."""
+        errors = ((y - predicted.mean) / predicted.stddev.detach()).reshape(len(y), -1)
+        errors = errors * weight[:, None]
+        return 5 * (errors.sum(0).square() / (errors.detach().square().sum(0) + 1)).sum()
 
     def _standardized(self, y: Tensor) -> Tensor:
         return self.units(y.reshape(len(y), 1, 1, self.size))

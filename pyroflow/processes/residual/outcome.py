@@ -67,6 +67,10 @@ class Outcome(nn.Module):
         weights = dist.Categorical(logits=log_weights, validate_args=False)
         return dist.MixtureSameFamily(weights, self.distribution(parameters), validate_args=False)
 
+    def bias(self, predicted: Any, y: Tensor, weight: Tensor) -> Tensor | float:
+        """Added to the loss of calibration."""
+        return 0.0
+
     def penalty(self, own: Tensor, y: Tensor, weight: Tensor, num_data: int) -> Tensor:
         """Added to the loss of all ``num_data`` rows, as estimated from a batch."""
         return self.network.penalty()

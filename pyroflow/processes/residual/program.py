@@ -145,7 +145,14 @@ class ResidualFNP(Module):
 
     def calibrate(self, x: Rows, y: Rows, weight: Rows | None = None) -> None:
         """Weigh the members and set the predictions' width on held-out rows, not references."""
-        self.calibration.fit(self.outcome, [self.trial(x, y, weight)])
+        trial = self.trial(x, y, weight)
+        distances = trial.graph.distances
+        if (distances[:, 0] < 0.05 * distances[:, :2][:, -1]).float().mean() > 0.5:
+            raise ValueError(
+                "Most rows of x are references, and would be their own parents. Calibrate on rows "
+                "that were held out, and make them references afterward."
+            )
+        self.calibration.fit(self.outcome, [trial])
 
     @torch.no_grad()
     def trial(self, x: Rows, y: Rows, weight: Rows | None = None) -> Trial:
@@ -193,6 +200,8 @@ class ResidualFNP(Module):
             y = self._targets("reference_y", x, reference_y)
             labels = StoredRows("reference_y", y, like.dtype).to(like.device)
         weight = self._weights("weight", x, weight).to(like)
+        if not weight.all():
+            raise ValueError("weight is 0 for some references. Leave those out.")
         self.reference = StoredRows("reference_x", x, like.dtype).to(like.device)
         self.labels, self._cache = labels, ReferenceCache()
         self.register_buffer("reference_weight", weight.clone())
