@@ -68,7 +68,8 @@ class FNPEstimator(Estimator):
             X = self._checked(X, reset=True, min_rows=MIN_ROWS)
             weight = _weights(sample_weight, X.shape[0])
             self._learn(X, y, (weight > 0).numpy())
-            learned, folds = dict(vars(self)), []
+            learned = dict(vars(self))
+            folds: list[Split] = []
             if earlier and self._continues(earlier):
                 self.__dict__.update(earlier)
                 data = self._examples(X, y, weight)

@@ -25,6 +25,7 @@ MAX_REFIT_ROWS = 5000  # past this, a tenth more rows is not worth a second run
 MAX_FOLD_ROWS = 2000
 FOLD_STEPS = 1000  # what further folds may cost in all
 ATOM_SHARE, ATOM_BLUR = 0.05, 0.15
+CLASS_SPARSITY = 0.3  # a label holds less evidence for a column than a number does
 CHECKS = 100
 
 
@@ -98,6 +99,7 @@ def build(data: Examples, classes: int | None, continuous: Sequence[int]) -> Res
             members=members,
             periodic=continuous if len(continuous) <= MAX_PERIODIC_COLUMNS else (),
             waves=4 if rows < 2000 or len(continuous) > 16 else 8,
+            sparsity=CLASS_SPARSITY if classes else 1.0,
             max_frequency=min(max(6.0, 6 * (rows / 1000) ** 0.8), 40.0),
         )
         head = {"context": width, "members": members}

@@ -24,7 +24,7 @@ from pyroflow.processes.step import Step
 from pyroflow.rows import Rows, as_tensors, blocks, count_rows, take_rows
 
 SHARED_ENCODER_MEMBERS = 4
-_RISE_STEPS, _FADE_STEPS, _LEAST = 30, 300, 0.2
+_RISE_STEPS, _FADE_STEPS, _LEAST = 30, 300, 0.125
 
 
 class _Index(NamedTuple):
