@@ -20,12 +20,11 @@ from pyroflow.training.fit import History, fit
 
 MAX_REFERENCES = 20_000
 MAX_REFERENCE_ENTRIES = 2**24
-MAX_PERIODIC_COLUMNS = 64
 MAX_REFIT_ROWS = 5000  # past this, a tenth more rows is not worth a second run
 MAX_FOLD_ROWS = 2000
 FOLD_STEPS = 1000  # what further folds may cost in all
 ATOM_SHARE, ATOM_BLUR = 0.05, 0.15
-CLASS_SPARSITY = 0.3  # a label holds less evidence for a column than a number does
+CLASS_STRENGTH = 0.2  # of the prior: a label holds less evidence than a number does
 CHECKS = 100
 
 
@@ -93,13 +92,14 @@ def build(data: Examples, classes: int | None, continuous: Sequence[int]) -> Res
         encoder, head = ConvEncoder(x.shape[1:]), {"context": 128, "members": 4, "hidden": (64,)}
     else:
         members, width = (8, 48) if rows < 20_000 else (4, 128)
+        most_periodic = 8 if classes and rows < 2000 else 64  # few labels cannot pay for more
         encoder = PeriodicMLP(
             x.shape[1],
             (width,) * 3,
             members=members,
-            periodic=continuous if len(continuous) <= MAX_PERIODIC_COLUMNS else (),
+            periodic=continuous if len(continuous) <= most_periodic else (),
             waves=4 if rows < 2000 or len(continuous) > 16 else 8,
-            sparsity=CLASS_SPARSITY if classes else 1.0,
+            strength=CLASS_STRENGTH if classes else 1.0,
             max_frequency=min(max(6.0, 6 * (rows / 1000) ** 0.8), 40.0),
         )
         head = {"context": width, "members": members}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyroflow.checks import check_count, check_positive, check_trailing
 
 _PRUNED = 1e-3  # a squared norm under which a column's weights count as switched off
-_EACH, _SHARED, _SIZE = 2.25, 3.0, 1.0  # strengths of the three parts of the prior
+_EACH, _SHARED = 2.25, 3.0  # how strongly one member, and all together, favour few columns
 _FREE_COLUMNS = 256  # past so many, columns are seldom either needed or useless
 
 
@@ -67,7 +67,7 @@ class PeriodicMLP(nn.Module):
         periodic: The positions of the columns that get waves; all by default.
         waves: Waves for each such column.
         max_frequency: The spread of the last member's frequencies, in radians a unit.
-        sparsity: How strongly :meth:`penalty` favours few columns.
+        strength: The weight of :meth:`penalty`.
 
     >>> PeriodicMLP(3, (16, 8), members=4)(torch.zeros(5, 3)).shape
     torch.Size([4, 5, 8])
@@ -85,11 +85,11 @@ class PeriodicMLP(nn.Module):
         periodic: Sequence[int] | None = None,
         waves: int = 4,
         max_frequency: float = 6.0,
-        sparsity: float = 1.0,
+        strength: float = 1.0,
     ) -> None:
         super().__init__()
         self.inputs = check_count("inputs", inputs)
-        self.sparsity = check_positive("sparsity", sparsity, or_zero=True)
+        self.strength = check_positive("strength", strength, or_zero=True)
         check_count("members", members)
         columns = range(inputs) if periodic is None else periodic
         self.register_buffer("periodic", torch.tensor(list(columns), dtype=torch.long))
@@ -123,7 +123,7 @@ class PeriodicMLP(nn.Module):
         shared = (plain.index_add(1, self.periodic, waved).mean(0) + _PRUNED).log().sum()
         sparsity = _EACH * each.sum() + _SHARED * len(each) * shared
         size = _squared_norms(self.first, *self.rest)
-        return self.sparsity * min(1, _FREE_COLUMNS / self.inputs) * sparsity + _SIZE * size.sum()
+        return self.strength * (min(1, _FREE_COLUMNS / self.inputs) * sparsity + size.sum())
 
     def _first_weights(self) -> tuple[Tensor, Tensor]:
         plain, waved = self.first.weight.tensor_split([self.inputs], 1)
