@@ -7,12 +7,15 @@ import pytest
 import torch
 from scipy import stats
 from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
+from sklearn.impute import SimpleImputer
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import pyroflow as pf
+from pyroflow.estimators.tables import TableEncoder
 
 
 @pytest.fixture
@@ -219,3 +222,15 @@ def test_numbers_and_dates_in_disguise_stay_numbers(rng):
     numbered, targets = pd.DataFrame({0: y, 1: y % 7}), pd.DataFrame({"a": y, "b": y % 7})
     model = quick(pf.FlowRegressor, steps=1).fit(numbered, targets)
     assert model.score(numbered[[1, 0]][:9], targets[["b", "a"]][:9]) > 0.999
+
+
+def test_a_table_encoder_pickled_by_the_first_release_still_converts():
+    table = pd.DataFrame({0: ["a", "a", "b"], 1: [1.0, np.nan, 3.0]})
+    steps = [
+        ("numbers", SimpleImputer(strategy="median", add_indicator=True), [False, True]),
+        ("categories", OneHotEncoder(min_frequency=1, sparse_output=False), [True, False]),
+    ]
+    old = TableEncoder.__new__(TableEncoder)
+    old.__dict__.update(numeric=[False, True], columns=ColumnTransformer(steps).fit(table))
+    converted = pickle.loads(pickle.dumps(old)).transform(table)
+    assert converted.tolist() == [[1, 0, 1, 0], [2, 1, 1, 0], [3, 0, 0, 1]]

@@ -156,6 +156,7 @@ def test_string_labels_with_a_class_of_one_row():
         (pf.FNPRegressor, Y[1:], {}, "y has 159 rows but X has 160"),
         (pf.FNPRegressor, Y, {"X_val": X}, "Pass both"),
         (pf.FNPRegressor, Y, {"X_val": X, "y_val": Y, "groups": Y}, "Pass one of them"),
+        (pf.FNPRegressor, Y, {"X_val": X[:30], "y_val": Y[:30]}, "also in X"),
         (pf.FNPRegressor, Y, {"groups": np.zeros(160)}, "groups has one value"),
         (pf.FNPRegressor, Y, {"sample_weight": -np.ones(160)}, "0 or more"),
         (pf.FNPClassifier, ["a", None] * 80, {}, "gap .* at row 1"),

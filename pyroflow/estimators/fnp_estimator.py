@@ -79,14 +79,12 @@ class FNPEstimator(Estimator):
                 self.__dict__.update(learned)
                 data = self._examples(X, y, weight)
                 folds, keys = self._folds(data, groups, given, None)
-            held_out = self._given(X_val, y_val) if given else None
+            held_out = self._given(X_val, y_val, data) if given else None
             self._train(data, folds, held_out, keys, warm)
         return self
 
     def parents(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
-        """The positions in the training rows of each row's ``k`` most probable parents, ``(n, k)``,
-        and the probability of each edge.
-        """
+        """Each row's ``k`` most probable parents: training positions, and edge probabilities."""
         indices, probabilities = self._over_rows(
             X, lambda x, _: self.program_.parents(x.nan_to_num(), k)
         )
@@ -136,19 +134,29 @@ class FNPEstimator(Estimator):
         x = Converted(self.inputs_, X)
         return Examples(x, self._convert_y(y, len(x)), weight, weight.nonzero()[:, 0])
 
-    def _given(self, X: Any, y: Any) -> Examples:
+    def _given(self, X: Any, y: Any, data: Examples) -> Examples:
         X = self._checked(X)
-        rows = self._examples(X, y, torch.ones(X.shape[0]))
-        return rows.at(torch.randperm(X.shape[0])[: defaults.MAX_REFERENCES])
+        given = self._examples(X, y, torch.ones(X.shape[0]))
+        known = self._keys(data).unique()
+        # Among discrete rows, which repeat anyway, a copy is a real observation.
+        repeated = torch.isin(self._keys(given), known).float().mean() > 0.5
+        if repeated and len(known) > 0.9 * len(data.positions):
+            raise ValueError(
+                "Most rows of X_val are also in X, and would make the predictions look surer than "
+                "they are. Pass rows that are held out, or leave out X_val."
+            )
+        return given
+
+    def _keys(self, data: Examples) -> Tensor:
+        parts = self.inputs_.blocks(len(data.positions))
+        return torch.cat([splits.row_keys(data.x[data.positions[part]]) for part in parts])
 
     def _folds(
         self, data: Examples, groups: Any, given: bool, start: _Start | None
     ) -> tuple[list[Split], list[Split]]:
         """The folds' positions and keys; none if ``start`` cannot go on with these rows."""
         rows, y = data.positions, data.y[data.positions]
-        parts = self.inputs_.blocks(len(rows))
-        keys = torch.cat([splits.row_keys(data.x[rows[part]]) for part in parts])
-        labels = None if y.is_floating_point() else y
+        keys, labels = self._keys(data), None if y.is_floating_point() else y
         if given:
             same = start is None or torch.isin(start.keys[0].kept, keys).float().mean() >= 0.5
             folds = [Split(torch.arange(len(rows)), rows[:0])] if same else []

@@ -84,6 +84,13 @@ class TableEncoder:
                 parts.append(bits)
         return np.hstack(parts)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "columns" in state:  # pickled by 0.1.0, which kept both steps in a ColumnTransformer
+            steps = state["columns"].named_transformers_
+            kinds = ["number" if numeric else "text" for numeric in state["numeric"]]
+            state = {"kinds": kinds, "imputer": steps["numbers"], "categories": steps["categories"]}
+        self.__dict__.update({"max_categories": MAX_CATEGORIES} | state)
+
     def _typed(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         if set(self.kinds) == {"number"}:
             return numeric_matrix(X), np.empty(0)

@@ -21,6 +21,7 @@ from pyroflow.training.fit import History, fit
 MAX_REFERENCES = 20_000
 MAX_REFERENCE_ENTRIES = 2**24
 MAX_REFIT_ROWS = 5000  # past this, a tenth more rows is not worth a second run
+MAX_HELD_OUT_ROWS = 10_000
 MAX_FOLD_ROWS = 2000
 FOLD_STEPS = 1000  # what further folds may cost in all
 ATOM_SHARE, ATOM_BLUR = 0.05, 0.15
@@ -136,7 +137,8 @@ def _blurred(data: Examples, like: Examples) -> Examples:
 
 def _for_scoring(held_out: Examples) -> tuple[Tensor, Tensor, Tensor]:
     """A few heavy rows must not set the width alone. Classes' weights say what to predict."""
-    x, y, weight = held_out.load()
+    stride = math.ceil(len(held_out.positions) / MAX_HELD_OUT_ROWS)
+    x, y, weight = held_out.at(held_out.positions[::stride]).load()
     return x, y, (weight / weight.median()).clamp(max=1) if y.is_floating_point() else weight
 
 
@@ -197,7 +199,8 @@ def train(
     for start, fold in [*zip(starts, folds, strict=True)][1 : 1 + affordable]:
         runs.append(retrace(start, data.at(fold.kept)))
         trials.append(trial(runs[-1], data.at(fold.kept), _for_scoring(data.at(fold.held))))
-    again = given is None and len(data.positions) <= MAX_REFIT_ROWS
+    rows, unused = len(data.positions), len(folds[0].held)
+    again = unused and (rows <= MAX_REFIT_ROWS or unused > rows / 6)
     final = retrace(starts[0], data) if again else copy.deepcopy(first)
     final.calibration.fit(final.outcome, trials)
     novelty = torch.cat([each.graph.novelty for each in trials])
