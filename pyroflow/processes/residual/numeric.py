@@ -90,7 +90,7 @@ class Numbers(Outcome):
         if parents is not None:
             shift, excess = parents.z.unsqueeze(-2).chunk(2, -1)
             loc = torch.addcmul(loc, log_scale.exp(), shift.sinh(), value=2)
-            log_scale = log_scale + 0.5 * (0.5 * heed).exp() * excess.clamp(min=-0.75).log1p()
+            log_scale = log_scale + 0.5 * ((0.5 * heed).exp() * excess).clamp(min=-0.75).log1p()
             wider = wider + 0.3 * closer * parents.closeness[:, None, None, None]
         if settings is not None:
             means = (log_weights.exp() * loc).sum(-2, keepdim=True)
