@@ -5,6 +5,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import torch
@@ -264,6 +265,21 @@ def test_mistakes_are_named():
         fnp.calibrate(x, y)
     with pytest.raises(ValueError, match="at most 40 parents"):
         fnp.parents(x, 41)
+
+
+def test_columns_in_another_order_are_refused():
+    table = pd.DataFrame(torch.randn(9, 2).numpy(), columns=["a", "b"])
+    likelihood = pf.Numbers(context=48)
+    fnp = pf.ResidualFNP(pf.nn.PeriodicMLP(2), likelihood, table, table["a"], num_data=9)
+    with pytest.raises(ValueError, match=r"has columns \['b', 'a'\]"):
+        fnp.predict(table[["b", "a"]])
+
+
+def test_arviz_gets_draws_from_the_predictive_distribution():
+    fnp = small(200)[0]
+    new = 0.5 * torch.randn(4, 2)
+    draws = pf.to_arviz(fnp, new, new[:, 0], num_samples=1000).posterior_predictive["y"]
+    assert_mean(torch.tensor(draws.values[0]), fnp.predict(new).mean)
 
 
 def test_fit_stops_by_a_loss_of_the_users_own():

@@ -99,7 +99,7 @@ class ResidualFNP(Module):
         self.embedding = Embedding(some, features).to(like)
         self.calibration = Calibration(self.outcome).to(like)
         self.register_buffer("steps", like.new_ones(()))
-        self.set_reference(self.reference.rows, reference_y)
+        self.set_reference(reference_x, reference_y)
         if self.labels is not None:
             self.outcome.observe(self.labels.rows)
 
@@ -123,7 +123,8 @@ class ResidualFNP(Module):
                 observed = y[:, None].expand(-1, self.outcome.members, *self.outcome.shape)
                 step.sample("y", self.outcome.distribution(parameters).to_event(1), observed)
             penalty = self.outcome.penalty(own, y, weight, self.num_data)
-            penalty = penalty + getattr(self.encoder, "penalty", int)()
+            if callable(of_encoder := getattr(self.encoder, "penalty", None)):
+                penalty = penalty + of_encoder()
             pyro.factor(self.prefix + "prior", -self._prior_weight() * penalty)
             return y
 
@@ -210,9 +211,8 @@ class ResidualFNP(Module):
         """It fades as training goes on, so that early stopping also chooses its strength."""
         self.steps += torch.is_grad_enabled()
         # Without a slow start, a column that acts only through others is switched off unseen.
-        return (self.steps / _RISE_STEPS).clamp(max=1) * (_FADE_STEPS / self.steps).square().clamp(
-            _LEAST, 1
-        )
+        rise = (self.steps / _RISE_STEPS).clamp(max=1)
+        return rise * (_FADE_STEPS / self.steps).square().clamp(_LEAST, 1)
 
     def _dag(self, step: Step, x: Rows) -> tuple[Tensor, Graph, pyro.plate, Tensor]:
         own, graph = step.once("graph", lambda: self._batch_graph(self._conform(x)))
