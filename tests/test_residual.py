@@ -146,6 +146,15 @@ def test_far_away_is_the_marginal_of_y():
     assert torch.allclose(far.probs[0, 1], y.float().mean(), atol=1e-3)
 
 
+def test_a_wild_network_predicts_within_one_range_of_the_targets():
+    fnp, x, y = small()
+    with torch.no_grad():
+        fnp.outcome.network.last.weight.mul_(1e4)
+    predicted, width = fnp.predict(torch.cat([x, 3 * x])), y.max() - y.min()
+    assert ((predicted.mean - (y.max() + y.min()) / 2).abs() <= 1.501 * width).all()
+    assert (predicted.stddev < 3 * width).all()
+
+
 def test_the_order_of_the_references_does_not_matter():
     fnp, x, y = small()
     queries, order = torch.randn(5, 2), torch.randperm(40)

@@ -27,6 +27,7 @@ class Numbers(Outcome):
     """
 
     absent: Tensor
+    extent: Tensor
     _MIN_LOG_SCALE, _MAX_LOG_SCALE = -7.0, 8.0
     _MIN_DF, _MARGINAL_DF = 2.5, 8.0
 
@@ -48,10 +49,13 @@ class Numbers(Outcome):
         single = (members - torch.arange(members)[:, None]) % 2 == 0
         single &= not skewed
         self.register_buffer("absent", -40.0 * (single & (torch.arange(components) > 0))[..., None])
+        self.register_buffer("extent", torch.zeros(2, self.size))
         self.units, self.moments = Standardizer(self.size), Standardizer(self.size)
 
     def observe(self, y: Tensor) -> None:
         y = y.reshape(len(y), -1)
+        seen = torch.cat([y.to(self.extent), self.extent]) if self.moments.count else y
+        self.extent.copy_(torch.stack(seen.aminmax(dim=0)))
         self.moments.observe(y)
         # Outliers belong in the marginal, but would shrink all else in the network's units.
         ranked, trimmed = y.sort(0).values, math.ceil(len(y) / 100) * (len(y) >= 20)
@@ -86,6 +90,8 @@ class Numbers(Outcome):
         self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
     ) -> Tensor:
         log_weights, log_df, loc, log_scale = self._unpack(own)
+        if settings is not None:
+            loc, log_scale = self._bounded(loc, log_scale)
         wider, apart, lighter, heed, closer = own.new_zeros(5) if settings is None else settings[:5]
         if parents is not None:
             shift, excess = parents.z.unsqueeze(-2).chunk(2, -1)
@@ -98,6 +104,7 @@ class Numbers(Outcome):
             log_df, log_scale = log_df + lighter, log_scale + wider
             # Moving the wide components moves the mean, and leaves the mode.
             loc = loc + settings[5:] * log_scale.exp() * (2 * log_scale + log_weights).softmax(-2)
+            loc, log_scale = self._bounded(loc, log_scale)
         return self._pack(log_weights, log_df, loc, log_scale)
 
     def marginal(self) -> Tensor:
@@ -114,7 +121,8 @@ class Numbers(Outcome):
 
     def orphaned(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
         """The marginal's spread at once, but its mean only slowly: trends outlast the data."""
-        log_weights, _, loc, _ = self._unpack(parameters)
+        log_weights, _, *own = self._unpack(parameters)
+        loc, _ = self._bounded(*own)
         means, shares = (log_weights.exp() * loc).sum(-2), shares[:, None]
         mean = (shares * means).sum(-2, keepdim=True)
         disagreement = (shares * (means - mean).square()).sum(-2, keepdim=True)
@@ -155,6 +163,14 @@ class Numbers(Outcome):
         errors = ((y - predicted.mean) / predicted.stddev.detach()).reshape(len(y), -1)
         errors = errors * weight[:, None]
         return 5 * (errors.sum(0).square() / (errors.detach().square().sum(0) + 1)).sum()
+
+    def _bounded(self, loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
+        """Within one range of the targets seen. On an odd row a network can give any number."""
+        if not self.moments.count:
+            return loc, log_scale
+        low, high = self.units(self.extent)
+        width = (high - low).clamp(min=math.exp(self._MIN_LOG_SCALE))
+        return loc.clamp(low - width, high + width), log_scale.minimum(width.log())
 
     def _standardized(self, y: Tensor) -> Tensor:
         return self.units(y.reshape(len(y), 1, 1, self.size))
