@@ -31,9 +31,7 @@ def fit_once(model, X, y, **options):
 
 @pytest.fixture(scope="module")
 def regressor():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pyroflow.inference.defaults.FOLD_STEPS", 200)
-        return quick(steps=200).fit(*two_clusters(400))
+    return quick(steps=200).fit(*two_clusters(400))
 
 
 @pytest.fixture(scope="module")
