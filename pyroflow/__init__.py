@@ -29,7 +29,13 @@ from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.training.fit import History, fit
 
 if TYPE_CHECKING:
-    from pyroflow.estimators import FlowDensity, FlowRegressor, FNPClassifier, FNPRegressor
+    from pyroflow.estimators import (
+        FlowDensity,
+        FlowRegressor,
+        FNPClassifier,
+        FNPRegressor,
+        FPAutoencoder,
+    )
 
 __all__ = [
     "FNP",
@@ -39,6 +45,7 @@ __all__ = [
     "Euclidean",
     "FNPClassifier",
     "FNPRegressor",
+    "FPAutoencoder",
     "Flow",
     "FlowDensity",
     "FlowRegressor",
@@ -75,6 +82,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The estimators load on first use, since scikit-learn is slow to import."""
-    if name in ("FNPClassifier", "FNPRegressor", "FlowDensity", "FlowRegressor"):
+    if name in __all__:
         return getattr(importlib.import_module("pyroflow.estimators"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,15 +1,17 @@
-"""Whether a program is being trained or asked for predictions."""
+"""The modes that a program runs in: training or predicting, watched, or seeded."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
+import torch
 from pyro import poutine
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 _PREDICTING = ContextVar("predicting", default=False)
+_DRAWING = threading.RLock()
 
 
 @contextmanager
@@ -42,6 +44,17 @@ def evaluating(*modules: nn.Module) -> Iterator[None]:
     finally:
         for layer in training:
             layer.training = True
+
+
+@contextmanager
+def seeded(generator: torch.Generator | None) -> Iterator[None]:
+    """Let ``generator`` decide the draws of distributions, which only know torch's global one."""
+    if generator is None:
+        yield
+        return
+    with _DRAWING, torch.random.fork_rng():
+        torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
+        yield
 
 
 @contextmanager

@@ -103,3 +103,14 @@ def _named_like(old: Tensor, new: Tensor) -> Tensor:
 
 def _has_rows(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
+
+
+def row_keys(rows: Tensor) -> Tensor:
+    """A hash of each row's bits."""
+    from pandas.util import hash_array  # pandas is slow to import
+
+    flat = rows.reshape(len(rows), rows.shape[1:].numel())
+    odd = hash_array(np.arange(flat.shape[1])) | np.uint64(1)
+    parts = (part.float().contiguous().view(torch.int32) for part in flat.split(4096))
+    sums = [(bits.numpy(force=True).astype(np.uint64) * odd).sum(1) for bits in parts]
+    return torch.as_tensor(hash_array(np.concatenate(sums)).view(np.int64))

@@ -18,6 +18,7 @@ from pyroflow.inference import defaults
 from pyroflow.inference.defaults import Examples, Plan, Split
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.processes.residual.program import ResidualFNP
+from pyroflow.rows import row_keys
 
 BLOCK_ROWS = 2048
 
@@ -149,7 +150,7 @@ class FNPEstimator(Estimator):
 
     def _keys(self, data: Examples) -> Tensor:
         parts = self.inputs_.blocks(len(data.positions))
-        return torch.cat([splits.row_keys(data.x[data.positions[part]]) for part in parts])
+        return torch.cat([row_keys(data.x[data.positions[part]]) for part in parts])
 
     def _folds(
         self, data: Examples, groups: Any, given: bool, start: _Start | None
@@ -162,7 +163,7 @@ class FNPEstimator(Estimator):
             folds = [Split(torch.arange(len(rows)), rows[:0])] if same else []
         else:
             if groups is None:
-                units = splits.copies(keys, splits.row_keys(y))
+                units = splits.copies(keys, row_keys(y))
             elif np.shape(groups) == (len(data.y),):
                 units = torch.tensor(pd.factorize(np.asarray(groups).astype(str))[0])[rows]
             else:

@@ -1,18 +1,19 @@
-"""X as the FNP estimators' networks take it: standardised float32, made a block at a time."""
+"""X as the estimators' networks take it: standardised float32, made a block at a time."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse, stats
 from sklearn.ensemble import ExtraTreesRegressor
 from torch import Tensor
 
 from pyroflow.estimators.tables import (
-    MAX_CATEGORIES,
     TableEncoder,
     has_only_numbers,
+    most_categories,
     numeric_matrix,
 )
 from pyroflow.inference.gaussian import MAX_ROWS, Tails
@@ -95,7 +96,7 @@ class Columns(Inputs):
         rows, self.size = X.shape
         self.table = None
         if not has_only_numbers(X) or any(np.isnan(p).any() for p in self._matrices(X)):
-            self.table = TableEncoder(min(max(MAX_CATEGORIES, rows // 5), 1000)).fit(_dense(X))
+            self.table = TableEncoder(most_categories(rows)).fit(_dense(X))
             self.size = self._matrix(take(X, slice(1))).shape[1]
         found = [(p.min(0), p.max(0), (p == p.round()).all(0)) for p in self._matrices(X)]
         lows, highs, wholes = zip(*found, strict=True)
@@ -134,6 +135,25 @@ class Columns(Inputs):
         if self.table is not None:
             return self.table.transform(_dense(X), keep_unknown=True)
         return numeric_matrix(_dense(X))
+
+
+class Covariates:
+    """A table or one column of covariates, as standardised numbers and 0/1 columns."""
+
+    def __init__(self, covariates: Any) -> None:
+        table = pd.DataFrame(_dense(covariates))
+        self.names, self.table = list(table.columns), TableEncoder().fit(table)
+        matrix = torch.tensor(self.table.transform(table))
+        self.scaling = _Scaling(matrix, matrix.amax(0) - matrix.amin(0) + (matrix.std(0) == 0))
+
+    def __call__(self, covariates: Any) -> Tensor:
+        table = pd.DataFrame(_dense(covariates))
+        if hasattr(covariates, "columns") and set(self.names) <= set(table.columns):
+            table = table[self.names]
+        elif table.shape[1] != len(self.names) or hasattr(covariates, "columns"):
+            raise ValueError(f"covariates has columns {list(table.columns)}. Pass {self.names}.")
+        scaled, _ = self.scaling(torch.tensor(self.table.transform(table)))
+        return scaled.clamp(-_LIMIT, _LIMIT).float()
 
 
 class _Scaling:

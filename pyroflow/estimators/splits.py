@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from sklearn.model_selection import GroupShuffleSplit
 from sklearn.utils import check_consistent_length
@@ -93,10 +92,3 @@ def _stratified(labels: Tensor) -> Tensor:
         rows = (labels == label).nonzero()[:, 0]
         place[rows] = (torch.randperm(len(rows)) + torch.rand(())) / len(rows)
     return place.argsort()
-
-
-def row_keys(rows: Tensor) -> Tensor:
-    """A hash of each row's bits."""
-    bits = rows.float().reshape(len(rows), -1).view(torch.int32).numpy().astype(np.uint64)
-    odd = pd.util.hash_array(np.arange(bits.shape[1])) | np.uint64(1)
-    return torch.as_tensor(pd.util.hash_array((bits * odd).sum(1)).view(np.int64))

@@ -45,7 +45,7 @@ class TableEncoder:
 
     def fit(self, X: Any) -> "TableEncoder":
         table = pd.DataFrame(X).infer_objects()
-        self.kinds = [_kind(column) for _, column in table.items()]
+        self.kinds = [column_kind(column) for _, column in table.items()]
         numbers, text = self._typed(X)
         self.imputer = SimpleImputer(
             strategy="median", add_indicator=True, keep_empty_features=True
@@ -96,12 +96,17 @@ class TableEncoder:
             return numeric_matrix(X), np.empty(0)
         pairs = list(zip(pd.DataFrame(X).items(), self.kinds, strict=True))
         numbers = [
-            _as_numbers(name, _parsed(column, kind))
+            as_numbers(name, parsed(column, kind))
             for (name, column), kind in pairs
             if kind != "text"
         ]
-        text = [_as_text(column) for (_, column), kind in pairs if kind == "text"]
+        text = [as_text(column) for (_, column), kind in pairs if kind == "text"]
         return np.array(numbers).T, np.array(text).T
+
+
+def most_categories(rows: int) -> int:
+    """How many of a column's categories so many rows can support."""
+    return min(max(MAX_CATEGORIES, rows // 5), 1000)
 
 
 def has_only_numbers(X: Any) -> bool:
@@ -114,10 +119,10 @@ def numeric_matrix(X: Any) -> np.ndarray:
     """A float64 copy, with NaN for gaps."""
     if has_only_numbers(X) and not np.isinf(matrix := np.array(X, np.float64)).any():
         return matrix
-    return np.array([_as_numbers(*named) for named in pd.DataFrame(X).items()]).T
+    return np.array([as_numbers(*named) for named in pd.DataFrame(X).items()]).T
 
 
-def _kind(column: pd.Series) -> str:
+def column_kind(column: pd.Series) -> str:
     """One of "number", "date", "text", and "numeral": numbers as text, perhaps with a few marks."""
     kind = pd.api.types.infer_dtype(column, skipna=True)
     numbers = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
@@ -128,12 +133,12 @@ def _kind(column: pd.Series) -> str:
     present = column.dropna()
     if kind != "categorical" and present.nunique() > min(MAX_CATEGORIES, len(present) / 5):
         for guess in "numeral", "date":  # too many values to be categories
-            if _parsed(present, guess).notna().mean() >= 0.9:
+            if parsed(present, guess).notna().mean() >= 0.9:
                 return guess
     return "text"
 
 
-def _parsed(column: pd.Series, kind: str) -> pd.Series:
+def parsed(column: pd.Series, kind: str) -> pd.Series:
     """Text read as ``kind``; what cannot be read is a gap."""
     if kind == "numeral":
         return pd.to_numeric(column.astype(object), errors="coerce")
@@ -142,7 +147,7 @@ def _parsed(column: pd.Series, kind: str) -> pd.Series:
     return column
 
 
-def _as_numbers(name: Any, column: pd.Series) -> np.ndarray:
+def as_numbers(name: Any, column: pd.Series) -> np.ndarray:
     if isinstance(column.dtype, pd.PeriodDtype):
         column = column.dt.to_timestamp()
     elif pd.api.types.infer_dtype(column, skipna=True) in _TIMES:
@@ -162,7 +167,7 @@ def _as_numbers(name: Any, column: pd.Series) -> np.ndarray:
     return values
 
 
-def _as_text(column: pd.Series) -> np.ndarray:
+def as_text(column: pd.Series) -> np.ndarray:
     # A gap turns a column of whole numbers into floats, which must stay the same categories.
     return np.array(
         [

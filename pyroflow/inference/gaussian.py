@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyroflow.nn import standardizer
+
 JITTER = 1e-4  # of a column's spread; it keeps constant and collinear columns finite
 MAX_ROWS = 20_000
 MIN_TAIL_GAIN = 0.05  # nats a row
@@ -38,18 +40,14 @@ class Tails(nn.Module):
             self.heavy &= gain + self.width.log() > MIN_TAIL_GAIN
 
     def forward(self, x: Tensor) -> Tensor:
-        z = (x - self.centre) / self.width
-        return torch.where(self.heavy, 2 * (z / 2).asinh(), z)
+        return standardizer.compress((x - self.centre) / self.width, self.heavy)
 
     def inverse(self, z: Tensor) -> Tensor:
-        return self.centre + self.width * torch.where(self.heavy, 2 * self._half(z).sinh(), z)
+        return self.centre + self.width * standardizer.expand(z, self.heavy)
 
     def log_slope(self, z: Tensor) -> Tensor:
         """The log derivative of :meth:`inverse`, entry by entry."""
-        return self.width.log() + self._half(z).cosh().log()
-
-    def _half(self, z: Tensor) -> Tensor:
-        return z * self.heavy / 2
+        return self.width.log() + standardizer.log_stretch(z, self.heavy)
 
 
 class LinearGaussian(nn.Module):

@@ -1,5 +1,6 @@
 """Networks, and conditionals with a closed form."""
 
+from pyroflow.nn.autoencoding import Decoder, Encoder
 from pyroflow.nn.conv_field import ConvField
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.fields import Field
@@ -16,7 +17,9 @@ __all__ = [
     "ConvEncoder",
     "ConvField",
     "CountHead",
+    "Decoder",
     "DenseField",
+    "Encoder",
     "Field",
     "NormalHead",
     "PeriodicMLP",

@@ -17,16 +17,26 @@ from pyroflow.nn.standardizer import Standardizer
 
 class _Head(Module):
     def __init__(
-        self, shape: tuple[int, ...], context: int, hidden: Sequence[int], name: str | None
+        self,
+        shape: tuple[int, ...],
+        context: int,
+        hidden: Sequence[int],
+        network: nn.Module | None,
+        name: str | None,
     ) -> None:
         super().__init__(name)
         self.shape = shape
         self.context = check_count("context", context)
-        self.network = MLP(context, math.prod(shape), hidden)
+        self.network = MLP(context, math.prod(shape), hidden) if network is None else network
 
     def outputs(self, context: Tensor) -> Tensor:
         check_finite("context", check_trailing("context", context, (self.context,)))
-        return self.network(context).reshape((*context.shape[:-1], *self.shape))
+        outputs = self.network(
+            context.reshape(-1, self.context)
+        )  # a user's sees one batch dimension
+        if (found := math.prod(outputs.shape[1:])) != (size := math.prod(self.shape)):
+            raise ValueError(f"network gives {found} outputs a row, but the head needs {size}.")
+        return outputs.reshape((*context.shape[:-1], *self.shape))
 
 
 class NormalHead(_Head):
@@ -36,6 +46,8 @@ class NormalHead(_Head):
         features: The size or shape of one value; ``()`` for a scalar.
         context: The size of the context.
         hidden: Widths of the hidden layers.
+        network: In place of those, any module from ``(rows, context)`` to all the means and then
+            all the raw scales. The other heads take one too, with one output for each entry.
         min_scale: A floor under the scale, relative to ``units``.
 
     Attributes:
@@ -53,11 +65,12 @@ class NormalHead(_Head):
         *,
         context: int,
         hidden: Sequence[int] = (64,),
+        network: nn.Module | None = None,
         min_scale: float = 1e-3,
         name: str | None = None,
     ) -> None:
         shape = event_shape(features)
-        super().__init__((2, *shape), context, hidden, name)
+        super().__init__((2, *shape), context, hidden, network, name)
         self.min_scale = check_positive("min_scale", min_scale)
         self.units = Standardizer(*shape)
 
@@ -88,7 +101,8 @@ class StudentTHead(NormalHead):
 class CountHead(_Head):
     """Independent negative binomial counts, of size or shape ``features``; ``()`` for a scalar.
 
-    The context sets the mean. The dispersion is learned, and can approach the Poisson's.
+    The context sets the mean, which an ``exposure`` with the batch's shape multiplies. The
+    dispersion is learned, and can approach the Poisson's.
 
     >>> CountHead(3, context=2)(torch.zeros(5, 2)).sample().shape
     torch.Size([5, 3])
@@ -100,15 +114,18 @@ class CountHead(_Head):
         *,
         context: int,
         hidden: Sequence[int] = (64,),
+        network: nn.Module | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(event_shape(features), context, hidden, name)
+        super().__init__(event_shape(features), context, hidden, network, name)
         self.log_total = nn.Parameter(torch.ones(self.shape))
         self.units = Standardizer(*self.shape)
 
-    def forward(self, context: Tensor) -> dist.TorchDistribution:
+    def forward(self, context: Tensor, exposure: Tensor | None = None) -> dist.TorchDistribution:
         usual = self.units.loc.where(self.units.loc > 0, 1)
         logits = self.outputs(context) + usual.log() - self.log_total
+        if exposure is not None:
+            logits = logits + exposure.log()[(..., *[None] * len(self.shape))]
         return dist.NegativeBinomial(self.log_total.exp(), logits=logits).to_event(len(self.shape))
 
 
@@ -125,9 +142,10 @@ class BernoulliHead(_Head):
         *,
         context: int,
         hidden: Sequence[int] = (64,),
+        network: nn.Module | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(event_shape(features), context, hidden, name)
+        super().__init__(event_shape(features), context, hidden, network, name)
 
     def forward(self, context: Tensor) -> dist.TorchDistribution:
         return dist.Bernoulli(logits=self.outputs(context)).to_event(len(self.shape))
@@ -141,9 +159,15 @@ class CategoricalHead(_Head):
     """
 
     def __init__(
-        self, classes: int, *, context: int, hidden: Sequence[int] = (64,), name: str | None = None
+        self,
+        classes: int,
+        *,
+        context: int,
+        hidden: Sequence[int] = (64,),
+        network: nn.Module | None = None,
+        name: str | None = None,
     ) -> None:
-        super().__init__((check_count("classes", classes, 2),), context, hidden, name)
+        super().__init__((check_count("classes", classes, 2),), context, hidden, network, name)
 
     def forward(self, context: Tensor) -> dist.TorchDistribution:
         logits = self.outputs(context)  # torch's own checks fail on an empty batch

@@ -13,6 +13,8 @@ from pyroflow.checks import check_count, check_trailing
 class MLP(nn.Module):
     """Dense layers with SiLU between them: ``(..., inputs)`` to ``(..., outputs)``.
 
+    A second argument, such as covariates, is joined to the first and counts among the inputs.
+
     >>> MLP(3, 2, hidden=(16, 16))(torch.zeros(5, 3)).shape
     torch.Size([5, 2])
     """
@@ -29,7 +31,8 @@ class MLP(nn.Module):
         self.inputs = inputs
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        x = x if context is None else torch.cat([x, context], -1)
         first, *rest = cast(Iterable[nn.Linear], self.layers)
         x = first(check_trailing("The network's input", x, (self.inputs,)).to(first.weight.dtype))
         for layer in rest:

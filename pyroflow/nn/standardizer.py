@@ -68,3 +68,18 @@ class Standardizer(nn.Module):
     def inverse(self, standardized: Tensor) -> Tensor:
         """Back to the data's units."""
         return self.loc + standardized * self.scale
+
+
+def compress(z: Tensor, heavy: Tensor) -> Tensor:
+    """Draw in the tails of the ``heavy`` columns of standardised values, by asinh."""
+    return torch.where(heavy, 2 * (z / 2).asinh(), z)
+
+
+def expand(compressed: Tensor, heavy: Tensor) -> Tensor:
+    """The inverse of :func:`compress`."""
+    return torch.where(heavy, 2 * (compressed * heavy / 2).sinh(), compressed)
+
+
+def log_stretch(compressed: Tensor, heavy: Tensor) -> Tensor:
+    """The log derivative of :func:`expand`."""
+    return (compressed * heavy / 2).cosh().log()

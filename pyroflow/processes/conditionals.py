@@ -57,4 +57,12 @@ def call(conditional: nn.Module, *context: Tensor) -> Any:
 def join(*parts: Tensor) -> Tensor:
     """One context from several, whose batch shapes broadcast."""
     batch_shape = broadcast_shape(*(part.shape[:-1] for part in parts))
-    return torch.cat([part.expand(*batch_shape, -1) for part in parts], -1)
+    return torch.cat([part.expand(*batch_shape, part.shape[-1]) for part in parts], -1)
+
+
+def centre(distribution: Any) -> Tensor:
+    """A typical value: the mean, the entries' own ``centre``, or where a flow takes 0."""
+    if hasattr(distribution, "decode"):
+        return distribution.decode(distribution.flow.units.loc.new_zeros(distribution.shape()))
+    entries: Any = getattr(distribution, "base_dist", None)
+    return entries.centre if hasattr(entries, "centre") else distribution.mean

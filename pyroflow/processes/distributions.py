@@ -10,6 +10,8 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 
 from pyroflow.processes import graphs
+from pyroflow.processes.conditionals import join
+from pyroflow.processes.kernels import Kernels
 
 
 def diagonal_normal(parameters: Tensor) -> dist.Independent:
@@ -136,3 +138,65 @@ class ParentsMixture(_Broadcasting):
         """``(..., R + 1)``: each component's log weight plus log density; N(0, I) comes last."""
         each = graphs.pairwise_normal_log_prob(value, *self.components.chunk(2, -1))
         return graphs.log_edges(self.weights) + each
+
+
+class WithGaps(_Broadcasting):
+    """A distribution with independent entries, of which those that are NaN go unscored."""
+
+    def __init__(self, whole: Any) -> None:
+        if not isinstance(whole, torch.distributions.Independent) or whole.base_dist.event_shape:
+            raise ValueError(
+                f"A {type(whole).__name__} cannot leave out unknown entries. Fill in the gaps, or "
+                "use a decoder whose entries are independent, such as a NormalHead."
+            )
+        self.whole = whole
+        super().__init__(whole.batch_shape, whole.event_shape, validate_args=False)
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        return self.whole.support
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.whole.expand(self.batch_shape).sample(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        known = value.clamp(0, 0).add_(1).nan_to_num_()  # faster than casting booleans
+        entries = self.whole.base_dist.log_prob(value.nan_to_num()) * known
+        total = entries.flatten(-self.event_dim).sum(-1)
+        return total.expand(broadcast_shape(total.shape, self.batch_shape))
+
+
+class KernelMixture(_Broadcasting):
+    """:class:`~.kernels.Kernels` over their last dimensions, ``given`` the values of the first."""
+
+    support = constraints.real_vector
+
+    def __init__(self, kernels: Kernels, given: Tensor | None = None) -> None:
+        self.kernels = kernels
+        self.given = kernels.pool.new_empty(0) if given is None else given
+        self.known = self.given.shape[-1]
+        event_shape = torch.Size([kernels.pool.shape[1] - self.known])
+        super().__init__(self.given.shape[:-1], event_shape, validate_args=False)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape, known = torch.Size(sample_shape) + self.batch_shape, self.known
+        choice = dist.Categorical(logits=self._log_weights(), validate_args=False).expand(shape)
+        index = choice.sample().flatten()
+        noise = torch.randn(len(index), self.kernels.pool.shape[1]).to(self.given)
+        if known:  # the noise that would have led to the given values
+            first = self.kernels.marginal(slice(known))
+            loc, factor = first.components(index).gaussians(first.widths)
+            apart = (self.given.expand(*shape, known).reshape_as(loc) - loc)[..., None]
+            noise[:, :known] = torch.linalg.solve_triangular(factor, apart, upper=False)[..., 0]
+        return self.kernels.draw(index, noise)[:, known:].reshape(shape + self.event_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        joint = self.kernels.all_log_terms(join(self.given, value)).logsumexp(-1)
+        total = joint - self._log_weights().logsumexp(-1)
+        return total.expand(broadcast_shape(total.shape, self.batch_shape))
+
+    def _log_weights(self) -> Tensor:
+        if not self.known:
+            return self.given.new_zeros(len(self.kernels))
+        return self.kernels.marginal(slice(self.known)).all_log_terms(self.given)

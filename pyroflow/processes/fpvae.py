@@ -1,16 +1,25 @@
 """The Functional Process VAE: the FNP's graph as the prior of a variational autoencoder."""
 
+from collections.abc import Callable
+from typing import Any
+
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count
-from pyroflow.modes import predicting
+from pyroflow.checks import check_count, check_positive
+from pyroflow.modes import evaluating, predicting
 from pyroflow.module import program_method
+from pyroflow.processes.calibrated import CalibratedPrior, Calibration, calibrate
 from pyroflow.processes.conditionals import call, check_event_shape, join, learn_units, try_out
-from pyroflow.processes.distributions import Edges, ParentsMixture, diagonal_normal
-from pyroflow.processes.process import Encoding, ReferenceProcess
-from pyroflow.rows import Rows
+from pyroflow.processes.distributions import Edges, ParentsMixture, WithGaps, diagonal_normal
+from pyroflow.processes.kernels import Codes, Kernels
+from pyroflow.processes.observations import Observations, check_matching, gather
+from pyroflow.processes.posterior import Posterior
+from pyroflow.processes.process import Encoding, Parents, ReferenceProcess
+from pyroflow.processes.reference import ReferenceCache
+from pyroflow.processes.step import Step
+from pyroflow.rows import Rows, map_rows, row_keys, take_rows
 
 
 class FPVAE(ReferenceProcess):
@@ -24,17 +33,27 @@ class FPVAE(ReferenceProcess):
 
     :math:`p(z \mid \cdot)` is a mixture with one Normal per parent and a small N(0, I). The guide
     is :math:`q(u_i \mid x_i) q(z_i \mid x_i) p(G, A \mid U)`. Wrap the model in
-    :func:`~pyroflow.matching` if the prior or the decoder is a flow.
+    :func:`~pyroflow.matching` if the prior or the decoder is a flow. After training,
+    :meth:`calibrate` gives new rows a better prior.
 
     Args:
-        encoder: Maps rows of x to features ``(rows, H)``.
+        encoder: Maps rows of x to features ``(rows, H)``. It gets any covariates as a second
+            argument, and x divided by any exposure.
         decoder: A conditional over x: a head from :mod:`pyroflow.nn`, a ``Flow``, or any module
-            that maps a context to a distribution. Its context is z and then u.
+            that maps a context to a distribution. Its context is z, u and any covariates.
         reference_x: The references, a tensor or array.
         num_data: The number of leaves: the training rows outside the reference set.
+        reference_covariates: The references' covariates ``(R, C)``, if rows have any.
+        reference_exposure: The references' exposures ``(R,)``, which multiply the mean of a
+            :class:`~pyroflow.nn.CountHead`.
         prior: A ``Flow(u_features)``, or any module that returns p(u); ``None`` for N(0, I).
         u_features: The size of the embedding u, in which the graph is drawn.
         z_features: The size of z.
+        reference_batch: Train each step on so many references, drawn at random; all by default.
+        gaps: Let x hold NaN for unknown entries. They reach the encoder as they are, and the
+            decoder's entries must be independent.
+        augment: Applied to x in each training step, references included, such as
+            ``torch.bernoulli`` for grey pixels.
         temperature: How far edges are relaxed in training; 0 for hard edges.
         free_bits: The KL of z, in nats per dimension, that the KL weight steers toward.
         prefix: Put before every site and plate name, so that two processes can share a model.
@@ -56,9 +75,14 @@ class FPVAE(ReferenceProcess):
         reference_x: Rows,
         *,
         num_data: int,
+        reference_covariates: Rows | None = None,
+        reference_exposure: Rows | None = None,
         prior: nn.Module | None = None,
         u_features: int = 8,
         z_features: int = 32,
+        reference_batch: int | None = None,
+        gaps: bool = False,
+        augment: Callable[[Tensor], Tensor] | None = None,
         temperature: float = 0.3,
         free_bits: float = 0.0,
         prefix: str = "",
@@ -66,7 +90,7 @@ class FPVAE(ReferenceProcess):
     ) -> None:
         super().__init__(
             encoder,
-            reference_x,
+            gather("reference_", reference_x, reference_covariates, reference_exposure),
             num_data=num_data,
             u_features=u_features,
             z_features=z_features,
@@ -74,89 +98,284 @@ class FPVAE(ReferenceProcess):
             free_bits=free_bits,
             prefix=prefix,
             name=name,
+            gaps=gaps,
         )
-        if not isinstance(self.reference_x, Tensor):
-            kind = type(reference_x).__name__
-            raise TypeError(f"reference_x is a {kind}, but a decoder gives one tensor. Pass one.")
+        if reference_batch is not None:
+            check_count("reference_batch", reference_batch)
         self.decoder, self.prior = decoder, prior
-        parts = f"z_features={z_features} and u_features={u_features}"
-        example = try_out("decoder", decoder, z_features + u_features, parts)
-        check_event_shape("reference_x", self.reference_x, "decoder", example.event_shape)
-        if prior is not None:
-            shape = tuple(try_out("prior", prior, 0, "no context").event_shape)
-            if shape != (u_features,):
-                raise ValueError(
-                    f"prior gives values of shape {shape}, but u_features is {u_features}. "
-                    "Make the two agree."
-                )
+        self.reference_batch, self.augment = reference_batch, augment
+        references = Observations.of(self.reference.rows)
+        self._check_conditionals(references)
         self.message = nn.Linear(2 * z_features, 2 * z_features).to(self.log_bandwidth)
         for tensor in self.message.parameters():
             nn.init.zeros_(tensor)
-        learn_units(decoder, self.reference_x)
+        rates = references.rates
+        learn_units(decoder, rates.where(~rates.isnan(), rates.nanmean(0)) if gaps else rates)
+        self.calibration, self._kernels = Calibration().to(self.log_bandwidth), ReferenceCache()
+
+    @property
+    def reference_x(self) -> Tensor:
+        return Observations.of(self.reference.rows).x
 
     @program_method
-    def model(self, x: Rows | None = None, *, size: int = 1) -> Tensor:
+    def model(
+        self,
+        x: Rows | None = None,
+        covariates: Rows | None = None,
+        exposure: Rows | None = None,
+        *,
+        size: int = 1,
+    ) -> Tensor:
         """Score the references and the rows of ``x``; without ``x``, draw ``size`` new rows."""
         with predicting(x is None):
-            step, reference, _ = self._begin(x, is_guide=False)
-            dtype = self.log_bandwidth.dtype
-            x = None if x is None else self._conform(x).to(dtype)
-            rows = check_count("size", size) if x is None else len(x)
-            reference_plate, leaves_plate = self._plates(step, rows)
-            prior, messages = self._prior(), self._messages(reference.z)
+            step = Step(self, self.prefix, is_guide=False)
+            references, leaves, encoded, _ = self._start(step, x, covariates, exposure)
+            rows = leaves.count(size)
+            if step.predicting and self.calibration.done:
+                calibrated = self.calibrated_prior()
+                with step.plate("leaves", rows, rows):
+                    u = step.sample("u", calibrated.of_u())
+                    z = step.sample("z", calibrated.of_z(u))
+                    return step.sample("x", self.decode(u, z, leaves), obs=leaves.x)
+            reference_plate, leaves_plate = self._plates(step, rows, len(encoded.u))
+            prior, messages = self._prior(), self._messages(encoded.z)
             with reference_plate:
                 with self._weighted(step):
                     u_reference = step.sample("reference_u", prior)
                 dag = step.shared("G", self._dag(step, u_reference))
                 with self._weighted(step):
                     z = step.sample("reference_z", p_reference := ParentsMixture(dag, messages))
-                step.sample(
-                    "reference_x", self._decoder(u_reference, z), self.reference_x.to(dtype)
-                )
+                observed = references.x
+                if step.predicting and self.augment is not None:  # as in training, to be in support
+                    observed = self.augment(observed)
+                step.sample("reference_x", self.decode(u_reference, z, references), observed)
             with leaves_plate:
                 with self._weighted(step):
                     u = step.sample("u", prior.expand([rows]))
                 edges = step.shared("A", self._bipartite(step, u, u_reference))
                 with self._weighted(step):
                     z = step.sample("z", p_leaves := ParentsMixture(edges, messages))
-                x = step.sample("x", self._decoder(u, z), obs=x)
+                x = step.sample("x", self.decode(u, z, leaves), obs=leaves.x)
             self._adapt(step, {"reference_z": p_reference, "z": p_leaves})
             return x
 
     @program_method
-    def guide(self, x: Rows | None = None, *, size: int = 1) -> None:
+    def guide(
+        self,
+        x: Rows | None = None,
+        covariates: Rows | None = None,
+        exposure: Rows | None = None,
+        *,
+        size: int = 1,
+    ) -> None:
         """q(u | x), the model's own G and A, and q(z | x). Without ``x``, the references' only."""
         with predicting(x is None):
-            step, reference, leaves = self._begin(x, is_guide=True)
-            reference_plate, leaves_plate = self._plates(step, len(leaves.u))
-            with reference_plate:
-                with self._weighted(step):
-                    u_reference = step.sample("reference_u", diagonal_normal(reference.u))
-                step.shared("G", self._dag(step, u_reference))
-                with self._weighted(step):
-                    step.sample("reference_z", diagonal_normal(reference.z))
+            step = Step(self, self.prefix, is_guide=True)
+            _, _, reference, leaves = self._start(step, x, covariates, exposure)
+            reference_plate, leaves_plate = self._plates(step, len(leaves.u), len(reference.u))
+            if graph := not (step.predicting and self.calibration.done):
+                with reference_plate:
+                    with self._weighted(step):
+                        u_reference = step.sample("reference_u", diagonal_normal(reference.u))
+                    step.shared("G", self._dag(step, u_reference))
+                    with self._weighted(step):
+                        step.sample("reference_z", diagonal_normal(reference.z))
             if x is None:
                 return
             with leaves_plate:
                 with self._weighted(step):
                     u = step.sample("u", diagonal_normal(leaves.u))
-                step.shared("A", self._bipartite(step, u, u_reference))
+                if graph:
+                    step.shared("A", self._bipartite(step, u, u_reference))
                 with self._weighted(step):
                     step.sample("z", diagonal_normal(leaves.z))
 
     @torch.no_grad()
-    def generate(self, size: int) -> dist.TorchDistribution:
-        """The decoder's distribution for ``size`` new points: take its ``sample()`` or ``mean``."""
-        self.register()
-        with predicting():
-            reference, _ = self._encode_for_prediction(None)
-            u = self._prior().sample((check_count("size", size),))
-            edges = Edges(u, diagonal_normal(reference.u).sample(), self._bandwidth()).sample()
-            return self._decoder(u, ParentsMixture(edges, self._messages(reference.z)).sample())
+    def generate(
+        self,
+        size: int,
+        covariates: Rows | None = None,
+        exposure: Rows | None = None,
+        *,
+        like: Rows | None = None,
+        spread: float = 0.5,
+        generator: torch.Generator | None = None,
+    ) -> dist.TorchDistribution:
+        """The decoder's distribution for ``size`` new points: take its ``sample()`` or ``mean``.
 
-    def set_reference(self, reference_x: Rows) -> None:
-        """Replace the references, and keep the weights."""
-        self.reference = self._store_like_reference(reference_x)
+        Args:
+            size: The number of points.
+            covariates: The covariates of each point, or of one for all.
+            exposure: Likewise.
+            like: Examples, as x or ``(x, covariates, exposure)``. Point i is a variation on example
+                i, going round as often as it takes, and by default has its covariates.
+            spread: How far a variation strays, as a share of the spread of nearby references.
+            generator: Draws the latents of variations, and of a calibrated model.
+        """
+        self.register()
+        check_count("size", size)
+        with predicting():
+            if like is not None:
+                examples = self.conform(*(like if isinstance(like, tuple) else (like,)))
+                if not (count := len(examples.x)):
+                    raise ValueError("like has no rows. Pass at least one example.")
+                index = torch.arange(size, device=examples.x.device) % count
+                spread = check_positive("spread", spread, or_zero=True)
+                u, z = self.calibrated_prior().vary(self.codes(examples), index, spread, generator)
+                if covariates is None and exposure is None:
+                    return self.decode(u, z, take_rows(examples, index)._replace(x=None))
+            elif self.calibration.done:
+                u, z = self.calibrated_prior().draw(size, generator)
+            else:
+                reference, _ = self._encode_for_prediction(None)
+                u = self._prior().sample((size,))
+                edges = Edges(u, diagonal_normal(reference.u).sample(), self._bandwidth()).sample()
+                z = ParentsMixture(edges, self._messages(reference.z)).sample()
+            given = self.conform(None, covariates, exposure)
+            if given.count(size) not in (1, size):
+                raise ValueError(f"size is {size}. Pass covariates for one row, or for that many.")
+            return self.decode(u, z, given)
+
+    def calibrate(
+        self, x: Rows | None = None, covariates: Rows | None = None, exposure: Rows | None = None
+    ) -> None:
+        """Fit the prior of new rows to the references, with no change to the networks.
+
+        Predictions then use a mixture over u and z with one component for each reference. Its
+        widths come from the held-out rows ``x``, or else from cross-validation on the references.
+        """
+        with torch.no_grad(), predicting():
+            held = None if x is None else self.codes(self.conform(x, covariates, exposure))
+            calibrate(self.calibration, self.calibrated_prior(), held)
+
+    def set_reference(
+        self,
+        reference_x: Rows,
+        reference_covariates: Rows | None = None,
+        reference_exposure: Rows | None = None,
+        *,
+        calibrate: bool = True,
+    ) -> None:
+        """Replace the references, keep the weights, and :meth:`calibrate` unless told not to."""
+        rows = gather("reference_", reference_x, reference_covariates, reference_exposure)
+        check_matching(
+            reference_covariates, reference_exposure, Observations.of(self.reference.rows)
+        )
+        self.reference = self._store_like_reference(rows)
+        if calibrate:
+            self.calibrate()
+
+    @torch.no_grad()
+    def parents(
+        self, x: Rows, k: int = 5, covariates: Rows | None = None, exposure: Rows | None = None
+    ) -> Parents:
+        """The ``k`` references most likely to have produced each row's code, by position."""
+        rows = self.conform(x, covariates, exposure)
+        if not self.calibration.done:
+            return super().parents(rows.packed, k)
+        return Posterior(self, torch.Generator().manual_seed(0)).parents(rows, k)
+
+    @torch.no_grad()
+    def impute(
+        self,
+        x: Rows,
+        covariates: Rows | None = None,
+        exposure: Rows | None = None,
+        *,
+        num_samples: int = 20,
+    ) -> Tensor:
+        """Draws of the rows ``x`` with their NaN filled in: ``(num_samples, *x.shape)``.
+
+        The model needs ``gaps=True``, and must have met such gaps in training.
+        """
+        rows = self.conform(x, covariates, exposure)
+        return Posterior(self).complete(rows, count=check_count("num_samples", num_samples))
+
+    def conform(
+        self, x: Rows | None, covariates: Rows | None = None, exposure: Rows | None = None
+    ) -> Observations:
+        """Rows as tensors, checked against the references."""
+        rows = gather("", x, covariates, exposure)
+        check_matching(covariates, exposure, Observations.of(self.reference.rows))
+        like = self.log_bandwidth
+        if x is not None:
+            rows = self._conform(rows)
+        return map_rows(lambda part: part.to(like), Observations.of(rows))
+
+    @torch.no_grad()
+    def codes(self, rows: Observations | None = None) -> Codes:
+        """The latents of ``rows``, or of the references: u and then z."""
+        with evaluating(self.encoder):
+            encoded = (
+                self._encoded_reference() if rows is None else self._encode_in_blocks(rows.packed)
+            )
+        return self._as_codes(self._split(encoded))
+
+    @torch.no_grad()
+    def calibrated_prior(self, references: int | None = None) -> CalibratedPrior:
+        """The prior that :meth:`calibrate` fits, on all the references or on the first so many."""
+        self.register()
+        widths, first = self.calibration.widths, take_rows(self.reference.rows, slice(references))
+        codes = self.codes(None if references is None else Observations.of(first))
+        if (built := self._kernels.get(list(codes))) is None:
+            built = Kernels.around(codes, widths), row_keys(Observations.of(first).x).sort()
+            self._kernels.put(list(codes), built)
+        kernels, keys = built
+        learned = None if self.prior is None else call(self.prior)
+        uses_learned = learned is not None and bool(self.calibration.keeps_prior)
+        return CalibratedPrior(
+            kernels.with_widths(widths), keys, self.u_features, learned, uses_learned
+        )
+
+    def decode(self, u: Tensor, z: Tensor, rows: Observations) -> dist.TorchDistribution:
+        """p(x | z, u) with the covariates and exposures of ``rows``."""
+        context = join(z, u) if rows.covariates is None else join(z, u, rows.covariates)
+        exposure = () if rows.exposure is None else (rows.exposure,)
+        distribution = call(self.decoder, context, *exposure)
+        return (
+            WithGaps(distribution) if self.reference.gaps and rows.x is not None else distribution
+        )
+
+    def _start(
+        self, step: Step, *arguments: Rows | None
+    ) -> tuple[Observations, Observations, Encoding, Encoding]:
+        """This step's references and leaves, and the encodings of both."""
+
+        def start() -> tuple[Observations, Observations, Encoding, Encoding]:
+            leaves, references = self.conform(*arguments), self.reference.rows
+            if not step.predicting:
+                return self._start_training(leaves)
+            encodings = self._encode_for_prediction(None if leaves.x is None else leaves.packed)
+            like = self.log_bandwidth
+            return map_rows(lambda r: r.to(like), Observations.of(references)), leaves, *encodings
+
+        return step.once("encoding", start)
+
+    def _start_training(
+        self, leaves: Observations
+    ) -> tuple[Observations, Observations, Encoding, Encoding]:
+        references, count = self.reference.rows, self.reference.count
+        if self.reference_batch is not None and self.reference_batch < count:
+            references = take_rows(references, torch.randperm(count)[: self.reference_batch])
+            count = self.reference_batch
+        rows = Observations.of(self._after(references, leaves.packed))
+        if self.augment is not None:
+            rows = rows._replace(x=self.augment(rows.x))
+        encoded = self._encode(rows.packed)
+        parts = slice(count), slice(count, None)
+        observed, encodings = ([take_rows(of, p) for p in parts] for of in (rows, encoded))
+        return observed[0], observed[1], self._split(encodings[0]), self._split(encodings[1])
+
+    def _features(self, rows: Rows) -> Any:
+        rows = Observations.of(rows)
+        return self.encoder(rows.rates, *(() if rows.covariates is None else (rows.covariates,)))
+
+    def _as_codes(self, encoding: Encoding) -> Codes:
+        (u, u_log_scale), (z, z_log_scale) = (part.chunk(2, -1) for part in encoding)
+        trained = self._messages(encoding.z)[:, self.z_features :]
+        log_scales = [u_log_scale, z_log_scale], [torch.zeros_like(u), trained]
+        variances = ((2 * torch.cat(pair, -1)).clamp(-30, 30).exp() for pair in log_scales)
+        return Codes(torch.cat([u, z], -1), *variances)
 
     def _parent_log_probs(self, reference: Encoding, leaves: Encoding) -> Tensor:
         """z comes from one parent, so each edge is weighed by how well it explains the row's z."""
@@ -174,5 +393,26 @@ class FPVAE(ReferenceProcess):
         loc, log_scale = self.message(codes).chunk(2, -1)
         return torch.cat([codes[:, : self.z_features] + loc, log_scale], -1)
 
-    def _decoder(self, u: Tensor, z: Tensor) -> dist.TorchDistribution:
-        return call(self.decoder, join(z, u))
+    def _check_conditionals(self, references: Observations) -> None:
+        covariates = 0 if references.covariates is None else references.covariates.shape[1]
+        parts = f"z_features={self.z_features} and u_features={self.u_features}"
+        parts += f" and {covariates} covariates" if covariates else ""
+        size = self.z_features + self.u_features + covariates
+        example = try_out("decoder", self.decoder, size, parts)
+        check_event_shape("reference_x", references.x, "decoder", example.event_shape)
+        if self.reference.gaps:
+            WithGaps(example)
+        if references.exposure is not None:
+            references.check_takes_exposure(self.decoder)
+        if self.prior is not None:
+            shape = tuple(try_out("prior", self.prior, 0, "no covariates").event_shape)
+            if shape != (self.u_features,):
+                raise ValueError(
+                    f"prior gives values of shape {shape}, but u_features is {self.u_features}. "
+                    "Make the two agree."
+                )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"reference_batch": None, "augment": None} | state)
+        if "calibration" not in self._modules:  # pickled before there was one
+            self.calibration, self._kernels = Calibration().to(self.log_bandwidth), ReferenceCache()

@@ -52,6 +52,7 @@ class ReferenceProcess(Module):
         free_bits: float,
         prefix: str,
         name: str | None,
+        gaps: bool = False,
     ) -> None:
         super().__init__(name)
         if not isinstance(encoder, nn.Module):
@@ -63,7 +64,7 @@ class ReferenceProcess(Module):
         self.prefix = prefix
         self.encoder = encoder
         like = next(encoder.parameters(), torch.empty(0)).detach()
-        self.reference = StoredRows("reference_x", reference_x, like.dtype).to(like.device)
+        self.reference = StoredRows("reference_x", reference_x, like.dtype, gaps).to(like.device)
         self.posterior = nn.Linear(self._encoder_width(), 2 * (u_features + z_features)).to(like)
         with torch.no_grad():
             self.posterior.bias[u_features : 2 * u_features] -= 2  # noisy u would start unlinked
@@ -88,8 +89,7 @@ class ReferenceProcess(Module):
     def parents(self, x: Rows, k: int = 5) -> Parents:
         """The ``k`` most probable parents of each row, as positions in the reference set."""
         self.register()
-        if check_count("k", k) > self.reference.count:
-            raise ValueError(f"k is {k}. Pass at most the {self.reference.count} references.")
+        self.check_k(k)
         reference, leaves = self._encode_for_prediction(self._conform(x))
         found = [
             self._parent_log_probs(reference, take_rows(leaves, part)).topk(k)
@@ -97,6 +97,11 @@ class ReferenceProcess(Module):
         ]
         log_probabilities, indices = map(torch.cat, zip(*found, strict=True))
         return Parents(indices, log_probabilities.exp())
+
+    def check_k(self, k: int) -> None:
+        """Refuse a number of parents that the references cannot supply."""
+        if check_count("k", k) > self.reference.count:
+            raise ValueError(f"k is {k}. Pass at most the {self.reference.count} references.")
 
     def _parent_log_probs(self, reference: Encoding, leaves: Encoding) -> Tensor:
         """``(N, R)``: each edge's probability, with the noise in u integrated out."""
@@ -111,9 +116,12 @@ class ReferenceProcess(Module):
         encode = self._encode_for_prediction if step.predicting else self._encode_for_training
         return step, *step.once("encoding", lambda: encode(None if x is None else self._conform(x)))
 
-    def _plates(self, step: Step, rows: int) -> tuple[pyro.plate, pyro.plate]:
+    def _plates(
+        self, step: Step, rows: int, references: int | None = None
+    ) -> tuple[pyro.plate, pyro.plate]:
         count = self.reference.count
-        return step.plate("reference", count, count), step.plate("leaves", self.num_data, rows)
+        reference_plate = step.plate("reference", count, references or count)
+        return reference_plate, step.plate("leaves", self.num_data, rows)
 
     def _weighted(self, step: Step) -> AbstractContextManager[Any]:
         return step.scale(step.once("kl_weight", self.multiplier.current))
@@ -145,19 +153,21 @@ class ReferenceProcess(Module):
     def _store_like_reference(self, x: Rows) -> StoredRows:
         like = self.log_bandwidth
         x = self.reference.conform("reference_x", x, like.dtype)
-        return StoredRows("reference_x", x, like.dtype).to(like.device)
+        return StoredRows("reference_x", x, like.dtype, self.reference.gaps).to(like.device)
 
     def _encode_for_training(self, x: Rows | None) -> tuple[Encoding, Encoding]:
-        rows, count = self.reference_x, self.reference.count
-        if x is not None:
-            if (batch := count_rows("x", x)) > self.num_data:
-                raise ValueError(
-                    f"x has {batch} rows, but num_data is {self.num_data}. Set num_data to the "
-                    "number of training rows outside the reference set."
-                )
-            rows = map_rows(lambda *parts: torch.cat(parts), rows, x)
-        encoded = self._encode(rows)
+        rows, count = self.reference.rows, self.reference.count
+        encoded = self._encode(rows if x is None else self._after(rows, x))
         return self._split(encoded[:count]), self._split(encoded[count:])
+
+    def _after(self, references: Rows, x: Rows) -> Rows:
+        """The references and then a batch of leaves, so that one call encodes both."""
+        if (batch := count_rows("x", x)) > self.num_data:
+            raise ValueError(
+                f"x has {batch} rows, but num_data is {self.num_data}. Set num_data to the "
+                "number of training rows outside the reference set."
+            )
+        return map_rows(lambda *parts: torch.cat(parts), references, x)
 
     def _encode_for_prediction(self, x: Rows | None) -> tuple[Encoding, Encoding]:
         with evaluating(self.encoder):
@@ -168,11 +178,11 @@ class ReferenceProcess(Module):
 
     def _encoded_reference(self) -> Tensor:
         if torch.is_grad_enabled():
-            return self._encode_in_blocks(self.reference_x)
+            return self._encode_in_blocks(self.reference.rows)
         parts = self.encoder, self.posterior, self.reference
         sources = [tensor for part in parts for tensor in (*part.parameters(), *part.buffers())]
         if (encoded := self._cache.get(sources)) is None:
-            encoded = self._encode_in_blocks(self.reference_x)
+            encoded = self._encode_in_blocks(self.reference.rows)
             self._cache.put(sources, encoded)
         return encoded
 
@@ -181,17 +191,20 @@ class ReferenceProcess(Module):
         return torch.cat([self._encode(take_rows(x, part)) for part in parts])
 
     def _encode(self, x: Rows) -> Tensor:
-        encoded = self.posterior(self.encoder(x))
+        encoded = self.posterior(self._features(x))
         check_finite("The encoder's output (is x standardised? did training diverge?)", encoded)
         return encoded
+
+    def _features(self, x: Rows) -> Any:
+        return self.encoder(x)
 
     def _split(self, encoded: Tensor) -> Encoding:
         return Encoding(*encoded.split([2 * self.u_features, 2 * self.z_features], -1))
 
     def _encoder_width(self) -> int:
-        some = take_rows(self.reference_x, slice(2))
+        some = take_rows(self.reference.rows, slice(2))
         with torch.no_grad(), evaluating(self.encoder):
-            output = self.encoder(some)
+            output = self._features(some)
         shape = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         if not isinstance(shape, tuple) or shape[:-1] != (count_rows("x", some),):
             raise ValueError(

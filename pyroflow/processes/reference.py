@@ -53,8 +53,11 @@ def as_labels(name: str, y: Rows, classes: int | None, dtype: torch.dtype) -> Te
 class StoredRows(HoldsData):
     """A copy of rows, held in buffers so that it moves and is saved with the weights."""
 
-    def __init__(self, name: str, rows: Rows, dtype: torch.dtype) -> None:
+    gaps = False
+
+    def __init__(self, name: str, rows: Rows, dtype: torch.dtype, gaps: bool = False) -> None:
         super().__init__()
+        self.gaps = gaps
         rows = as_tensors(name, rows, dtype)
         self.count = count_rows(name, rows)
         if not 1 <= self.count <= MAX_REFERENCES:
@@ -63,7 +66,7 @@ class StoredRows(HoldsData):
                 "references takes memory in the square of their number."
             )
         for path, tensor in named_tensors(name, rows):
-            check_finite(path, tensor)
+            self._check_values(path, tensor)
         tensors, structure = tree_flatten(rows)
         for number, tensor in enumerate(tensors):
             if not isinstance(tensor, Tensor):
@@ -99,8 +102,19 @@ class StoredRows(HoldsData):
                     f"{path} has columns {given}, but the references have {known}. "
                     "Select those, in that order."
                 )
-            check_finite(path, tensor)
+            self._check_values(path, tensor)
         return rows
+
+    def _check_values(self, path: str, tensor: Tensor) -> None:
+        check_finite(path, tensor.nan_to_num(0, torch.inf, -torch.inf) if self.gaps else tensor)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Take as many rows as were saved."""
+        for name, ours in self._buffers.items():
+            if ours is not None and (saved := state.get(prefix + name)) is not None:
+                self.count = len(saved)
+                self._buffers[name] = ours.new_zeros(len(saved), *ours.shape[1:])
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 class ReferenceCache:
@@ -114,7 +128,7 @@ class ReferenceCache:
         if (entry := self.entry) is None or len(entry[0]) != len(sources):
             return None
         for old, new in zip(entry[0], sources, strict=True):
-            if (old.dtype, old.device) != (new.dtype, new.device) or not torch.equal(old, new):
+            if (old.dtype, old.device) != (new.dtype, new.device) or not _same(old, new):
                 return None
         return entry[1]
 
@@ -123,3 +137,7 @@ class ReferenceCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReferenceCache, ()
+
+
+def _same(old: Tensor, new: Tensor) -> bool:
+    return torch.equal(old, new) or (old.shape == new.shape and old.allclose(new, 0, 0, True))

@@ -1,0 +1,173 @@
+"""An FP-VAE fitted to rows with no tuning: the engine of ``FPAutoencoder``."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pyroflow.flows.flow import Flow
+from pyroflow.nn.autoencoding import Decoder, Encoder
+from pyroflow.nn.heads import CountHead, NormalHead
+from pyroflow.nn.table import CountInputs, Schema, TableHead, TableInputs
+from pyroflow.processes.fpvae import FPVAE
+from pyroflow.processes.observations import Observations
+from pyroflow.processes.posterior import Posterior
+from pyroflow.processes.reference import MAX_REFERENCES
+from pyroflow.rows import take_rows
+from pyroflow.training.fit import History, fit
+
+BATCH_SIZE = 256
+REFERENCE_BATCH = 128
+LEARNING_RATE = 6e-3
+MAX_STEPS = 8000
+WIDE = 100  # columns; wider rows get larger networks, and fewer practice gaps
+
+
+@dataclass(frozen=True)
+class Design:
+    """The choices that make a model. ``shape`` is a row's, before it is flattened."""
+
+    schema: Schema
+    shape: tuple[int, ...]
+    likelihood: str = "auto"
+    convolutional: bool = False
+    flow_prior: bool = False
+    latent_size: int | None = None
+
+    @property
+    def wide(self) -> bool:
+        return math.prod(self.shape) > WIDE
+
+    @property
+    def latents(self) -> tuple[int, int]:
+        """The sizes of u and z."""
+        total = self.latent_size or min(40, math.prod(self.shape) + 3)
+        return max(1, total // 5), total - max(1, total // 5)
+
+    def networks(self, rows: Observations) -> tuple[nn.Module, nn.Module]:
+        """A new encoder and decoder for rows like these."""
+        sample = take_rows(rows, torch.randperm(len(rows.x))[:10_000])
+        covariates = 0 if rows.covariates is None else rows.covariates.shape[1]
+        size, context = rows.x.shape[1], sum(self.latents) + covariates
+        options = {"hidden": 256 if self.wide else 128, "convolutional": self.convolutional}
+        table = TableInputs(self.schema, sample.x)
+        inputs = CountInputs(sample.rates) if self.likelihood == "counts" else table
+        shape = self._laid_out(len(table.centre))
+        encoder = _Prepared(inputs, Encoder(shape, covariates, **options))  # type: ignore[arg-type]
+        if self.likelihood == "flow":
+            return encoder, Flow(size, context)
+        outputs = {"normal": 2 * size, "counts": size}.get(self.likelihood)
+        shape = self._laid_out(outputs or sum(self.schema.output_sizes))
+        network = Decoder(context, shape, **options)  # type: ignore[arg-type]
+        if self.likelihood == "counts":
+            return encoder, CountHead(size, context=context, network=network)
+        network.bias.data.copy_(table.usual_outputs())
+        if self.likelihood == "normal":
+            return encoder, NormalHead(size, context=context, network=network)
+        return encoder, TableHead(self.schema, network)
+
+    def _laid_out(self, entries: int) -> tuple[int, ...]:
+        grid = self.shape[-2:] if self.convolutional else ()
+        return entries // math.prod(grid), *grid
+
+
+class _Prepared(nn.Module):
+    def __init__(self, inputs: nn.Module, network: Encoder) -> None:
+        super().__init__()
+        self.inputs, self.network = inputs, network
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        return self.network(self.inputs(x).view(len(x), *self.network.shape), context)
+
+
+@dataclass(frozen=True)
+class Practice:
+    """Hides entries in a share of the training rows, so that the encoder learns to meet gaps.
+
+    Half of those rows lose entries at random, and half lose a box: a run of columns, or a
+    rectangle of an image. With ``binarise``, values are first drawn as 0 or 1.
+    """
+
+    shape: tuple[int, ...]
+    share: float
+    binarise: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = binarised(x, torch.rand_like(x)) if self.binarise else x.clone()
+        count = math.ceil(self.share * len(x) / 2)
+        scattered = torch.rand(count, x.shape[1]) < 0.9 * torch.rand(count, 1) ** 1.5
+        box = torch.ones(count, dtype=torch.bool)
+        for size in self.shape:
+            ends = (torch.rand(count, 2) * 1.6 - 0.3).sort().values * size
+            if len(self.shape) > 1:  # an image often lacks a whole side, or all channels
+                ends[torch.rand(count) < 0.4] = torch.tensor([-1.0, size])
+            place = torch.arange(size) + 0.5
+            inside = (place > ends[:, :1]) & (place < ends[:, 1:])
+            box = box[..., None] & inside.view(count, *[1] * (box.dim() - 1), size)
+        chosen = torch.randperm(len(x))[: 2 * count]
+        hidden = torch.cat([scattered, box.flatten(1)])[: len(chosen)]
+        x[chosen] = x[chosen].masked_fill(hidden.to(x.device), torch.nan)
+        return x
+
+
+def binarised(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """Bernoulli draws that keep NaN."""
+    return (probabilities - uniform).ceil_().abs_()
+
+
+def default_steps(rows: int) -> int:
+    return min(MAX_STEPS, round(40 * rows**0.5))
+
+
+def build(design: Design, references: Observations, leaves: int) -> FPVAE:
+    """The untrained model."""
+    u_features, z_features = design.latents
+    gaps = design.likelihood != "flow"
+    practice = Practice(
+        design.shape, 0.06 if design.wide else 0.3, design.likelihood == "bernoulli"
+    )
+    return FPVAE(
+        *design.networks(references),
+        references.x,
+        num_data=leaves,
+        reference_covariates=references.covariates,
+        reference_exposure=references.exposure,
+        prior=Flow(u_features, hidden=64) if design.flow_prior else None,
+        u_features=u_features,
+        z_features=z_features,
+        reference_batch=REFERENCE_BATCH,
+        gaps=gaps,
+        augment=practice if gaps else None,
+    )
+
+
+def train(
+    design: Design, rows: Observations, held: Observations, steps: int | None, progress: bool
+) -> tuple[FPVAE, History]:
+    """Train on ``rows``, which are in random order; stop and calibrate on ``held``."""
+    total = len(rows.x)
+    # With references in this share of the rows, every row in a step has the same weight.
+    count = min(MAX_REFERENCES, math.ceil(total * REFERENCE_BATCH / (REFERENCE_BATCH + BATCH_SIZE)))
+    vae = build(design, take_rows(rows, slice(count)), total - count)
+    epochs = math.ceil((steps or default_steps(total)) / math.ceil((total - count) / BATCH_SIZE))
+
+    @torch.no_grad()
+    def validation_loss(epoch: int) -> float:
+        posterior = Posterior(vae, torch.Generator().manual_seed(0), references=256)
+        return -posterior.log_prob(held, count=12).mean().item()
+
+    history = fit(
+        vae,
+        take_rows(rows, slice(count, None)).packed,
+        validation=validation_loss,
+        epochs=epochs,
+        batch_size=BATCH_SIZE,
+        learning_rate=LEARNING_RATE,
+        validate_every=max(1, epochs // 15),
+        patience=4,
+        progress=progress,
+    )
+    vae.set_reference(*take_rows(rows, slice(MAX_REFERENCES)), calibrate=False)
+    vae.calibrate(*held)
+    return vae.eval(), history

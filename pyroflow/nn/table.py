@@ -1,0 +1,184 @@
+"""Rows that mix numbers, 0/1 columns and categories: their likelihood, and a network's view."""
+
+import math
+from typing import Any, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, softplus
+
+from pyroflow.module import Module
+from pyroflow.nn.standardizer import Standardizer, compress, expand, log_stretch
+
+MIN_SCALE = 0.003
+OUTSIDE = math.log(1e-4)  # the score of a value just past an edge
+_LIMIT = 30.0  # standard deviations; no network is trained on inputs further out
+
+
+class Schema(nn.Module):
+    """What a row's columns are: standardised numbers, then bits, then positions among categories.
+
+    Args:
+        step: For each number, the spacing of the grid through 0 that it lies on; 0 for none.
+        low: The edge at which a number's values pile up, or minus infinity.
+        high: Likewise.
+        heavy: Whether a number's tails are drawn in by asinh.
+        bits: The count of 0/1 columns.
+        levels: How many categories each of the last columns has.
+    """
+
+    step: Tensor
+    low: Tensor
+    high: Tensor
+    heavy: Tensor
+
+    def __init__(
+        self, step: Tensor, low: Tensor, high: Tensor, heavy: Tensor, bits: int, levels: list[int]
+    ) -> None:
+        super().__init__()
+        for name, value in {"step": step, "low": low, "high": high, "heavy": heavy}.items():
+            self.register_buffer(name, value)
+        self.sizes, self.levels = [len(step), bits, len(levels)], levels
+        self.output_sizes = [len(step), len(step), bits, sum(levels)]
+
+    def spread_out(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The numbers with tails drawn in, and all else as 0/1 columns. Gaps stay NaN."""
+        numbers, bits, labels = x.split(self.sizes, -1)
+        pairs = zip(labels.unbind(-1), self.levels, strict=True)
+        # Unlike ==, this keeps a NaN.
+        hot = [(1 - (c[..., None] - torch.arange(n).to(x)).abs()).clamp(min=0) for c, n in pairs]
+        return compress(numbers, self.heavy), torch.cat([bits, *hot], -1) if hot else bits
+
+
+class TableInputs(nn.Module):
+    """Rows as a network takes them: near 0 and 1, with NaN at gaps. ``sample`` sets the centre."""
+
+    centre: Tensor
+
+    def __init__(self, schema: Schema, sample: Tensor) -> None:
+        super().__init__()
+        self.schema = schema
+        self.register_buffer("centre", torch.cat(schema.spread_out(sample), -1).nanmean(0))
+        self.centre.nan_to_num_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        numbers, bits = self.schema.spread_out(x)
+        if numbers.shape[-1]:
+            bits = torch.cat([numbers.clamp(-_LIMIT, _LIMIT), bits], -1)
+        return bits - self.centre
+
+    def usual_outputs(self) -> Tensor:
+        """A :class:`TableHead`'s outputs for a model that knows only the columns' means."""
+        count, _, bits, _ = self.schema.output_sizes
+        loc, bit, share = self.centre.tensor_split([count, count + bits])
+        return torch.cat([loc, torch.full_like(loc, -1.5), bit.logit(1e-3), (share + 1e-3).log()])
+
+
+class CountInputs(nn.Module):
+    """Counts or rates as a network takes them: standardised logarithms, with NaN at gaps."""
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__()
+        self.units = Standardizer(sample.shape[1]).observe(sample.log1p().nan_to_num())
+        self.units.spread.clamp_(min=0.3)  # or a rare count would shout
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.units(x.log1p()).clamp(-_LIMIT, _LIMIT)
+
+
+class TableHead(Module):
+    """The conditional over a :class:`Schema`'s rows, whose columns are independent given a context.
+
+    Args:
+        schema: What the columns are.
+        network: Maps the context to ``sum(schema.output_sizes)`` outputs.
+    """
+
+    def __init__(self, schema: Schema, network: nn.Module) -> None:
+        super().__init__()
+        self.schema, self.network = schema, network
+
+    def forward(self, context: Tensor) -> TorchDistribution:
+        return Entries(self.schema, self.network(context)).to_event(1)
+
+
+class _Parameters(NamedTuple):
+    loc: Tensor
+    scale: Tensor
+    bits: Tensor
+    categories: tuple[Tensor, ...]
+
+
+class Entries(TorchDistribution):
+    """One batch entry for each column: logistic numbers, Bernoulli bits and categories.
+
+    A number on a grid gets the mass of its cell over the cell's width, and one at an edge all the
+    mass beyond. So tied values cannot make the density grow without bound.
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+    support = constraints.real
+
+    def __init__(self, schema: Schema, outputs: Tensor) -> None:
+        self.schema, self.outputs = schema, outputs
+        super().__init__(torch.Size([*outputs.shape[:-1], sum(schema.sizes)]), validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: object = None) -> "Entries":
+        return Entries(self.schema, self.outputs.expand(*batch_shape[:-1], -1))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        loc, scale, logits, categories = self._parameters()
+        value = value.expand(torch.broadcast_shapes(value.shape, self.batch_shape))
+        numbers, bits, labels = value.split(self.schema.sizes, -1)
+        parts = [self._number_log_prob(numbers, loc, scale)] if loc.shape[-1] else []
+        parts += [-binary_cross_entropy_with_logits(logits.expand_as(bits), bits, reduction="none")]
+        for label, scores in zip(labels.unbind(-1), categories, strict=True):
+            parts.append(_categorical(scores).log_prob(label)[..., None])
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        loc, scale, logits, categories = self.expand(self.shape(sample_shape))._parameters()
+        numbers = self._numbers(loc + scale * torch.rand_like(loc).logit(1e-7))
+        step = self.schema.step
+        numbers = ((numbers / step).round() * step).where(step > 0, numbers)
+        labels = [_categorical(scores).sample()[..., None] for scores in categories]
+        return torch.cat([numbers, logits.sigmoid().bernoulli(), *labels], -1)
+
+    @property
+    def centre(self) -> Tensor:
+        """The numbers' medians, the bits' probabilities and the likeliest categories."""
+        loc, _, logits, categories = self._parameters()
+        labels = [scores.argmax(-1, keepdim=True) for scores in categories]
+        return torch.cat([self._numbers(loc), logits.sigmoid(), *labels], -1)
+
+    def _parameters(self) -> _Parameters:
+        loc, raw_scale, bits, labels = self.outputs.split(self.schema.output_sizes, -1)
+        categories = labels.split(self.schema.levels, -1) if self.schema.levels else ()
+        return _Parameters(loc, softplus(raw_scale) + MIN_SCALE, bits, categories)
+
+    def _numbers(self, compressed: Tensor) -> Tensor:
+        values = expand(compressed.clamp(-100, 100), self.schema.heavy)
+        return values.clamp(self.schema.low, self.schema.high)
+
+    def _number_log_prob(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
+        schema = self.schema
+        inside = x.clamp(schema.low, schema.high)
+        ends = (compress(inside + side * schema.step, schema.heavy) for side in (-0.5, 0.5))
+        lower, upper = ends
+        # A cell's mass is P(above its lower end) P(below its upper end) (1 - exp(-width / scale)).
+        above, below = logsigmoid((loc - lower) / scale), logsigmoid((upper - loc) / scale)
+        on_grid = schema.step > 0
+        cell = (-((lower - upper).where(on_grid, -1) / scale).expm1()).log()
+        cell = cell.where(on_grid, -scale.log() - log_stretch(lower, schema.heavy))
+        at_low, at_high = x <= schema.low + schema.step / 4, x >= schema.high - schema.step / 4
+        log_prob = above * ~at_low + below * ~at_high + cell * ~(at_low | at_high)
+        beyond = (x - inside).abs()
+        penalty = (OUTSIDE - 2 * beyond.log1p()) * (beyond > schema.step / 2 + 1e-5)
+        return log_prob + (penalty - schema.step.where(on_grid, 1).log())
+
+
+def _categorical(logits: Tensor) -> dist.Categorical:
+    return dist.Categorical(logits=logits, validate_args=False)
