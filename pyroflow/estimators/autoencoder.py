@@ -56,8 +56,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         network: ``"conv"`` uses convolutions, for images.
         latent_size: The size of u and z together. The default is 3 more than the number of
             columns, and 40 at most.
-        max_steps: The most training steps. The default is 40 times the root of the number of
-            rows, up to 8,000.
+        max_steps: The most training steps. The default is 35 times the root of the number of
+            rows (22 for over 100 columns), from 800 to 20,000.
         random_state: Seeds ``fit`` and every method that draws.
         verbose: Whether to show a progress bar.
 
@@ -349,7 +349,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         own = self.program_.calibrated_prior().own(rows.x)
         if self.likelihood == "bernoulli":
             uniform = torch.rand(rows.x.shape[1], generator=self._generator())
-            rows = rows._replace(x=autoencoding.binarised(rows.x, uniform))
+            rows = rows._replace(x=autoencoding.binarised(rows.x, uniform.repeat(len(rows.x), 1)))
         return rows, own
 
     def _output(self, matrix: np.ndarray, *, exact: bool, source: Any = None) -> Any:

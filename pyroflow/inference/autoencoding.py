@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,10 @@ from pyroflow.training.fit import History, fit
 
 BATCH_SIZE = 256
 REFERENCE_BATCH = 128
-LEARNING_RATE = 6e-3
-MAX_STEPS = 8000
+LEARNING_RATE = 4e-3
+WARMUP = 150
+FIRST_KL_WEIGHT, ANNEALED_SHARE = 0.2, 0.4
+MIN_STEPS, MAX_STEPS = 800, 20_000
 WIDE = 100  # columns; wider rows get larger networks, and fewer practice gaps
 
 
@@ -45,21 +48,25 @@ class Design:
         total = self.latent_size or min(40, math.prod(self.shape) + 3)
         return max(1, total // 5), total - max(1, total // 5)
 
+    def steps(self, rows: int) -> int:
+        return min(MAX_STEPS, max(MIN_STEPS, round((22 if self.wide else 35) * rows**0.5)))
+
     def networks(self, rows: Observations) -> tuple[nn.Module, nn.Module]:
         """A new encoder and decoder for rows like these."""
         sample = take_rows(rows, torch.randperm(len(rows.x))[:10_000])
         covariates = 0 if rows.covariates is None else rows.covariates.shape[1]
         size, context = rows.x.shape[1], sum(self.latents) + covariates
-        options = {"hidden": 256 if self.wide else 128, "convolutional": self.convolutional}
+        options: dict[str, Any] = {"hidden": 256, "depth": 4} if self.wide else {"hidden": 128}
+        options["convolutional"] = self.convolutional
         table = TableInputs(self.schema, sample.x)
         inputs = CountInputs(sample.rates) if self.likelihood == "counts" else table
         shape = self._laid_out(len(table.centre))
-        encoder = _Prepared(inputs, Encoder(shape, covariates, **options))  # type: ignore[arg-type]
+        encoder = _Prepared(inputs, Encoder(shape, covariates, **options))
         if self.likelihood == "flow":
             return encoder, Flow(size, context)
         outputs = {"normal": 2 * size, "counts": size}.get(self.likelihood)
         shape = self._laid_out(outputs or sum(self.schema.output_sizes))
-        network = Decoder(context, shape, **options)  # type: ignore[arg-type]
+        network = Decoder(context, shape, **options)
         if self.likelihood == "counts":
             return encoder, CountHead(size, context=context, network=network)
         network.bias.data.copy_(table.usual_outputs())
@@ -112,12 +119,13 @@ class Practice:
 
 
 def binarised(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """Bernoulli draws that keep NaN."""
-    return (probabilities - uniform).ceil_().abs_()
+    """Bernoulli draws that keep NaN. They take the place of the ``uniform`` noise."""
+    return uniform.neg_().add_(probabilities).ceil_().abs_()
 
 
-def default_steps(rows: int) -> int:
-    return min(MAX_STEPS, round(40 * rows**0.5))
+def kl_weight(done: float) -> float:
+    """It starts low, as a latent dimension dropped before the decoder can use it seldom returns."""
+    return min(1.0, FIRST_KL_WEIGHT + (1 - FIRST_KL_WEIGHT) * done / ANNEALED_SHARE)
 
 
 def build(design: Design, references: Observations, leaves: int) -> FPVAE:
@@ -150,7 +158,12 @@ def train(
     # With references in this share of the rows, every row in a step has the same weight.
     count = min(MAX_REFERENCES, math.ceil(total * REFERENCE_BATCH / (REFERENCE_BATCH + BATCH_SIZE)))
     vae = build(design, take_rows(rows, slice(count)), total - count)
-    epochs = math.ceil((steps or default_steps(total)) / math.ceil((total - count) / BATCH_SIZE))
+    steps = steps or design.steps(total)
+    warmup = min(WARMUP, steps // 5)
+    epochs = math.ceil(steps / math.ceil((total - count) / BATCH_SIZE))
+
+    def anneal(step: int) -> None:
+        vae.kl_weight = kl_weight(step / steps)
 
     @torch.no_grad()
     def validation_loss(epoch: int) -> float:
@@ -164,6 +177,8 @@ def train(
         epochs=epochs,
         batch_size=BATCH_SIZE,
         learning_rate=LEARNING_RATE,
+        warmup=warmup,
+        before_step=anneal,
         validate_every=max(1, epochs // 15),
         patience=4,
         progress=progress,

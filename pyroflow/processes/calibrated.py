@@ -13,7 +13,7 @@ from pyroflow.processes.kernels import DEFAULT_WIDTHS, Codes, Kernels, fit_width
 from pyroflow.rows import row_keys, take_rows
 
 HELD_OUT_ROWS = 250
-SHORTLIST = 128
+SHORTLIST = 64
 _FOLDS = 10
 
 

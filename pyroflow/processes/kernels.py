@@ -16,7 +16,6 @@ BLOCK_ENTRIES = 2**19
 # Logits of the pulls toward the local and the overall mean. Then the log weights of the local
 # covariance, its diagonal, the overall covariance, q's own variance and the trained variance.
 DEFAULT_WIDTHS = -0.5, -2.0, -1.0, -2.5, -3.0, 0.0, -3.0
-_TEMPER = 0.7  # the shortlist's scores ignore correlations, so they are not taken at face value
 
 
 class Codes(NamedTuple):
@@ -132,7 +131,7 @@ class Kernels:
         usual = (variance + total.mean(0)).log() / 2
         by_theirs = graphs.pairwise_normal_log_prob(loc, means, total.log() / 2)
         by_ours = graphs.pairwise_normal_log_prob(means, loc, usual).T
-        scores = (_TEMPER * by_theirs).log_softmax(1).maximum((_TEMPER * by_ours).log_softmax(1))
+        scores = by_theirs.log_softmax(1).maximum(by_ours.log_softmax(1))
         listed = loc.new_full((len(loc), 1), len(self))
         if own is not None:
             scores = scores.masked_fill(own[:, None] == torch.arange(len(self)).to(own), -math.inf)
@@ -214,7 +213,7 @@ def fit_widths(folds: Sequence[tuple[Kernels, Codes]], generator: torch.Generato
             cases.append((components, points[part], log_weights[part]))
     free = torch.zeros_like(start, requires_grad=True)
     optimizer = torch.optim.LBFGS(
-        [free], max_iter=12, tolerance_change=2e-3, line_search_fn="strong_wolfe"
+        [free], max_iter=12, tolerance_change=5e-4, line_search_fn="strong_wolfe"
     )
 
     def widths() -> Tensor:

@@ -112,7 +112,7 @@ class Posterior:
             return result
         filled, (rows, own) = [], take_rows((rows, own), holed)
         for block, draws in self.draws(rows, max(IMPUTATION_DRAWS, 2 * count), own):
-            weights = (draws.fit - draws.cost).softmax(1).cpu()
+            weights = _truncated(draws.fit - draws.cost, block.x).softmax(1).cpu()
             chosen = weights.multinomial(count, replacement=True, generator=self.generator)
             points = draws.points.take_along_dim(chosen[..., None].to(holed), 1).transpose(0, 1)
             with predicting(), seeded(self.generator):
@@ -151,3 +151,10 @@ class Posterior:
         for part in blocks(len(own), size) if len(own) else ():
             block = take_rows(rows, part)
             yield block, self.vae.codes(block), own[part]
+
+
+def _truncated(log_weights: Tensor, x: Tensor) -> Tensor:
+    """Level the largest weights of rows with many gaps, where one draw would hide all others."""
+    largest = log_weights.topk(math.isqrt(log_weights.shape[1])).values
+    rank = (x.isnan().flatten(1).sum(1, keepdim=True) // 8).clamp(max=largest.shape[1] - 1)
+    return log_weights.minimum(largest.gather(1, rank))

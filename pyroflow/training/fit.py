@@ -55,9 +55,11 @@ def fit(
     epochs: int | None = None,
     batch_size: int | None = None,
     learning_rate: float = 3e-3,
+    warmup: int = 0,
     validate_every: int | None = None,
     patience: int = 10,
     elbo: Any = None,
+    before_step: Callable[[int], object] | None = None,
     progress: bool = True,
 ) -> History:
     """Train a program by SVI, with :func:`~pyroflow.matching` applied to its flows.
@@ -78,9 +80,11 @@ def fit(
             plate does not allow minibatches.
         learning_rate: The starting rate of networks. Other parameters, such as an autoguide's,
             move ten times as fast, and at first in proportion to their size.
+        warmup: The steps over which the rate rises from 0.
         validate_every: Epochs between validations. The default is 1, or enough for 50 steps.
         patience: Stop after this many validations without a better one.
         elbo: A Pyro ELBO with ``differentiable_loss``, in place of ``Trace_ELBO()``.
+        before_step: Called with the number of steps done, for instance to anneal a ``kl_weight``.
         progress: Whether to show a progress bar.
 
     >>> history = fit(pf.Flow(2), torch.randn(200, 2), epochs=3, progress=False)
@@ -89,6 +93,7 @@ def fit(
     """
     check_positive("learning_rate", learning_rate)
     check_count("patience", patience)
+    check_count("warmup", warmup, 0)
     elbo = Trace_ELBO() if elbo is None else elbo
     if isinstance(elbo, type) or not hasattr(elbo, "differentiable_loss"):
         raise TypeError(f"elbo is {elbo!r}. Pass one with differentiable_loss, like Trace_ELBO().")
@@ -105,7 +110,7 @@ def fit(
         validate_every = math.ceil(STEPS_BETWEEN_CHECKS / steps) if steps else 1
     check_count("validate_every", validate_every)
 
-    weights, history, checks_since_best = Weights(program, learning_rate), History(), 0
+    weights, history, checks_since_best = Weights(program, learning_rate, warmup), History(), 0
     bar = tqdm(total=epochs * steps or None, unit="step", disable=not progress)
     try:
         for epoch in range(1, epochs + 1):
@@ -115,6 +120,8 @@ def fit(
                 for index, batch in enumerate(batches.epoch(steps)):
                     done = (epoch - 1 + (index / steps if steps else 0)) / epochs
                     rows = count_rows("data", batch)
+                    if before_step is not None:
+                        before_step(weights.steps)
                     loss = _step(program, batch, elbo, weights, done)
                     total += loss * (rows / batches.rows if scaled and batches.rows else 1)
                     seen += rows

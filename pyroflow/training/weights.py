@@ -22,8 +22,8 @@ VARIATIONAL_RATE = 10.0
 class Weights:
     """Adam over every parameter that the program's traces or modules turn out to have."""
 
-    def __init__(self, program: Program, learning_rate: float) -> None:
-        self.program, self.learning_rate = program, learning_rate
+    def __init__(self, program: Program, learning_rate: float, warmup: int = 0) -> None:
+        self.program, self.learning_rate, self.warmup = program, learning_rate, warmup
         self.modules = set(program.modules)
         self.names: set[str] = set()
         self.average: dict[Tensor, Tensor] = {}
@@ -45,6 +45,7 @@ class Weights:
             )
         loss.backward()
         rate = self.learning_rate * 0.5 * (1 + math.cos(math.pi * done))
+        rate *= min(1, (self.steps + 1) / (self.warmup + 1))
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["relative_rate"]
         before = _copies(self.variational if done < 0.5 else ())
