@@ -13,7 +13,7 @@ from pyroflow.inference.autoencoding import LEARNING_RATE, WARMUP, binarised, kl
 from pyroflow.processes.distributions import diagonal_normal
 from pyroflow.processes.graphs import pairwise_normal_log_prob
 from pyroflow.processes.observations import Observations
-from pyroflow.processes.posterior import proposal_noise
+from pyroflow.processes.posterior import proposal_log_prob, proposal_noise
 
 BATCH_SIZE = 256
 PSEUDO_INPUTS = 128
@@ -38,7 +38,7 @@ class Mixture(dist.TorchDistribution):
 
 
 class VAE(pf.Module):
-    """With ``pseudo_inputs``, the prior is the mixture of their posteriors (Tomczak and Welling)."""
+    """With ``pseudo_inputs``, the prior is the mixture of their posteriors: the VampPrior."""
 
     def __init__(self, design, grey, pseudo_inputs=0):
         super().__init__()
@@ -69,13 +69,14 @@ class VAE(pf.Module):
 
     @torch.no_grad()
     def log_prob(self, x, count):
-        noise, log_q = proposal_noise(count, self.size, torch.Generator().manual_seed(0))
+        noise = proposal_noise(count, self.size, torch.Generator().manual_seed(0))
+        log_q = proposal_log_prob(noise)
         prior, scores = self.prior(), []
         for row, code in zip(x, self.encode(x), strict=True):
             loc, log_scale = code.chunk(2)
             z = loc + log_scale.exp() * noise
             weights = self.decoder(z).log_prob(row) + prior.log_prob(z) - log_q + log_scale.sum()
-            scores.append(weights.logsumexp(0) - math.log(count))
+            scores.append(weights.logsumexp(0) - math.log(len(noise)))
         return torch.stack(scores)
 
 

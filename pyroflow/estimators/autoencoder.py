@@ -132,6 +132,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
             if len(self.references_) > self.program_.reference.count:
                 references = take_rows(rows, torch.tensor(self.references_))
                 self.program_.set_reference(*references, calibrate=False)
+            if not design.wide:  # so that not even rounding depends on a row's block
+                self.program_.double()
         return self
 
     def fit_transform(self, X: Any, y: Any = None, **options: Any) -> np.ndarray:
@@ -157,14 +159,13 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
     def inverse_transform(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> Any:
         """The typical row for each code; a 0/1 column gives its probability."""
         check_is_fitted(self)
-        codes = torch.tensor(check_array(X, dtype=np.float32, order="C"))
+        codes = torch.tensor(check_array(X, order="C")).to(self.program_.log_bandwidth)
         if codes.shape[1] != (size := self._n_features_out):
             raise ValueError(f"X has {codes.shape[1]} columns. Pass codes of {size}.")
-        side = self._side(covariates, exposure, len(codes))
+        side = self.program_.conform(*self._side(covariates, exposure, len(codes)))
+        u, z = codes.tensor_split([self.program_.u_features], 1)
         with predicting():
-            rows = centre(
-                self.program_.decode(*codes.tensor_split([self.program_.u_features], 1), side)
-            )
+            rows = centre(self.program_.decode(u, z, side))
         return self._output(self.codec_.to_matrix(rows, on_grid=False), exact=False)
 
     @torch.no_grad()
@@ -226,7 +227,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
             like: Examples. Sample i is a variation on example i, going round as often as it takes.
             spread: How far a variation strays, as a share of the spread of nearby references.
             smooth: Leave out the decoder's noise, as for images to look at.
-            covariates: The covariates of each sample or of one for all; with ``like``, the examples'.
+            covariates: Those of each sample, or of one for all; with ``like``, the examples'.
             exposure: Likewise.
         """
         check_is_fitted(self)
@@ -319,7 +320,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         count, columns = (table := self._fitted()._table(X)).shape
         side = self._side(**{"covariates": None, "exposure": None} | given, rows=count)
         for part in blocks(count, max(1, BLOCK_ENTRIES // (columns * copies))):
-            yield self._converted(take(table, part), take_rows(side, part))
+            matrix, rows = self._converted(take(table, part), take_rows(side, part))
+            yield _Given(matrix, self.program_.conform(*rows))
 
     def _side(self, covariates: Any, exposure: Any, rows: int) -> Observations:
         """Covariates and exposures for so many rows, from as many or from one."""
@@ -349,7 +351,9 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         own = self.program_.calibrated_prior().own(rows.x)
         if self.likelihood == "bernoulli":
             uniform = torch.rand(rows.x.shape[1], generator=self._generator())
-            rows = rows._replace(x=autoencoding.binarised(rows.x, uniform.repeat(len(rows.x), 1)))
+            rows = rows._replace(
+                x=autoencoding.binarised(rows.x, uniform.to(rows.x).repeat(len(rows.x), 1))
+            )
         return rows, own
 
     def _output(self, matrix: np.ndarray, *, exact: bool, source: Any = None) -> Any:

@@ -72,7 +72,7 @@ class Codec:
             found = [self._number(matrix.ravel())] * len(self.numbers)
         else:
             found = [self._number(matrix[:, place]) for place in self.numbers]
-        self.units = _Number(*np.array(found, float).reshape(-1, len(_Number._fields)).T)  # type: ignore[arg-type]
+        self.units = _Number(*np.array(found, float).reshape(-1, len(_Number._fields)).T)
 
     def schema(self) -> Schema:
         units = self.units

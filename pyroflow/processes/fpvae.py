@@ -130,7 +130,7 @@ class FPVAE(ReferenceProcess):
         with predicting(x is None):
             step = Step(self, self.prefix, is_guide=False)
             references, leaves, encoded, _ = self._start(step, x, covariates, exposure)
-            rows = leaves.count(size)
+            rows = leaves.rows(size)
             if step.predicting and self.calibration.done:
                 calibrated = self.calibrated_prior()
                 with step.plate("leaves", rows, rows):
@@ -232,7 +232,7 @@ class FPVAE(ReferenceProcess):
                 edges = Edges(u, diagonal_normal(reference.u).sample(), self._bandwidth()).sample()
                 z = ParentsMixture(edges, self._messages(reference.z)).sample()
             given = self.conform(None, covariates, exposure)
-            if given.count(size) not in (1, size):
+            if given.rows(size) not in (1, size):
                 raise ValueError(f"size is {size}. Pass covariates for one row, or for that many.")
             return self.decode(u, z, given)
 

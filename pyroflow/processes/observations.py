@@ -36,7 +36,7 @@ class Observations(NamedTuple):
             return self.x
         return self.x / self.exposure.view(-1, *[1] * (self.x.dim() - 1))
 
-    def count(self, size: int) -> int:  # type: ignore[override]
+    def rows(self, size: int) -> int:
         """The number of rows, or ``size`` if no part says."""
         return check_count("size", size) if self.packed is None else count_rows("x", self.packed)
 
