@@ -4,8 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pyroflow import nn
-from pyroflow.diagnostics.export import to_arviz
-from pyroflow.diagnostics.plots import plot_images, plot_parents
 from pyroflow.flows.couplings import OptimalTransport
 from pyroflow.flows.flow import Flow
 from pyroflow.flows.matching import matching
@@ -29,6 +27,17 @@ from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.training.fit import History, fit
 
 if TYPE_CHECKING:
+    from pyroflow.diagnostics.export import to_arviz
+    from pyroflow.diagnostics.flow_plots import plot_densities, plot_density, plot_field, plot_paths
+    from pyroflow.diagnostics.model_plots import (
+        plot_dag,
+        plot_embedding,
+        plot_history,
+        plot_regression,
+    )
+    from pyroflow.diagnostics.plots import plot_images, plot_parents
+    from pyroflow.diagnostics.report import Report, compare, diagnose
+    from pyroflow.diagnostics.simulations import simulation_calibration
     from pyroflow.estimators import (
         FlowDensity,
         FlowRegressor,
@@ -58,6 +67,7 @@ __all__ = [
     "OptimalTransport",
     "Path",
     "Product",
+    "Report",
     "ResidualFNP",
     "RigidFrames",
     "Rotations",
@@ -67,21 +77,49 @@ __all__ = [
     "Torus",
     "TrigonometricPath",
     "amortize",
+    "compare",
+    "diagnose",
     "distill",
     "fit",
     "log_likelihood",
     "matching",
     "nn",
+    "plot_dag",
+    "plot_densities",
+    "plot_density",
+    "plot_embedding",
+    "plot_field",
+    "plot_history",
     "plot_images",
     "plot_parents",
+    "plot_paths",
+    "plot_regression",
     "predicting",
+    "simulation_calibration",
     "split_reference",
     "to_arviz",
 ]
 
+# These load on first use, since scikit-learn, ArviZ and matplotlib are slow to import.
+_LAZY = {
+    "estimators": (
+        "FlowDensity",
+        "FlowRegressor",
+        "FNPClassifier",
+        "FNPRegressor",
+        "FPAutoencoder",
+    ),
+    "diagnostics.export": ("to_arviz",),
+    "diagnostics.report": ("Report", "compare", "diagnose"),
+    "diagnostics.simulations": ("simulation_calibration",),
+    "diagnostics.plots": ("plot_images", "plot_parents"),
+    "diagnostics.model_plots": ("plot_dag", "plot_embedding", "plot_history", "plot_regression"),
+    "diagnostics.flow_plots": ("plot_densities", "plot_density", "plot_field", "plot_paths"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    """The estimators load on first use, since scikit-learn is slow to import."""
-    if name in __all__:
-        return getattr(importlib.import_module("pyroflow.estimators"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"pyroflow.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

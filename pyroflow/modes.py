@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 
 import torch
@@ -55,6 +55,11 @@ def seeded(generator: torch.Generator | None) -> Iterator[None]:
     with _DRAWING, torch.random.fork_rng():
         torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
         yield
+
+
+def repeatable() -> AbstractContextManager[None]:
+    """The same draws each time, with the caller's generator left as it was."""
+    return seeded(torch.Generator().manual_seed(0))
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Checks and pictures of fitted programs. ArviZ and matplotlib load on first use."""
+"""Checks and pictures of fitted models. Each module loads on first use, with its libraries."""

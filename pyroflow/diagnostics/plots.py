@@ -1,20 +1,15 @@
-"""Pictures. Each takes and returns matplotlib axes."""
-
-from typing import TYPE_CHECKING
+"""Pictures of images."""
 
 import torch
+from matplotlib.axes import Axes
 from torch import Tensor
 
+from pyroflow.diagnostics.panels import one_axes
 from pyroflow.processes.process import Parents
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
-
-def plot_images(images: Tensor, ax: "Axes | None" = None) -> "Axes":
+def plot_images(images: Tensor, ax: Axes | None = None) -> Axes:
     """Draw grey images of shape ``(rows, columns, height, width)`` as a grid, ink on white."""
-    import matplotlib.pyplot as plt
-
     images = torch.as_tensor(images).detach().cpu().float()
     if images.dim() != 4 or not images.numel():
         raise ValueError(
@@ -23,16 +18,15 @@ def plot_images(images: Tensor, ax: "Axes | None" = None) -> "Axes":
     rows, columns = images.shape[:2]
     framed = torch.nn.functional.pad(images, (1, 1, 1, 1), value=torch.nan)
     mosaic = framed.transpose(1, 2).flatten(2).flatten(0, 1)
-    if ax is None:
-        _, ax = plt.subplots(figsize=(0.7 * columns, 0.7 * rows), layout="constrained")
+    ax = one_axes(ax, (0.7 * columns, 0.7 * rows))
     ax.imshow(mosaic.numpy(), cmap="gray_r", extent=(-0.5, columns - 0.5, rows - 0.5, -0.5))
     ax.set(xticks=[], yticks=[], frame_on=False)
     return ax
 
 
 def plot_parents(
-    queries: Tensor, references: Tensor, parents: Parents, ax: "Axes | None" = None
-) -> "Axes":
+    queries: Tensor, references: Tensor, parents: Parents, ax: Axes | None = None
+) -> Axes:
     """Draw each query image beside its most probable parents, with their probabilities.
 
     Args:

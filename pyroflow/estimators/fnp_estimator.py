@@ -95,6 +95,10 @@ class FNPEstimator(Estimator):
         """How far each row lies from the training rows, in their usual spacing."""
         return self._over_rows(X, lambda x, _: [self.program_.novelty(x.nan_to_num())])[0]
 
+    def embed(self, X: Any) -> np.ndarray:
+        """Each row's u, the point from which its parents are chosen."""
+        return self._over_rows(X, lambda x, _: [self.program_.embed(x.nan_to_num())])[0]
+
     def novelty_threshold(self, false_alarm_rate: float = 0.05) -> float:
         """The novelty that at most this share of rows like the validation rows will exceed."""
         check_is_fitted(self)

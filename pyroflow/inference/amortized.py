@@ -160,6 +160,12 @@ class AmortizedGuide(Module):
             )
         return draws
 
+    @torch.no_grad()
+    def log_joint(self, vectors: Tensor, context: Tensor) -> Tensor:
+        """The model's log density of unconstrained latents ``(n, D)`` and one simulation's data."""
+        model = poutine.condition(self.simulator.model, self.simulator.by_site(context))
+        return self._run(model, vectors, self.simulator.arguments, score=True)[1]
+
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (args, kwargs) if args or kwargs else self.simulator.arguments
 

@@ -1,74 +1,103 @@
-"""Replicates of the observed data."""
+"""Draws of a program's sites for given rows: replicates of the data, and the latents."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
-from pyro.distributions import Unit
+from pyro.distributions import Bernoulli, Categorical, Delta, Unit
+from pyro.poutine import Trace
 from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from torch import Tensor
 
 from pyroflow.checks import check_count
-from pyroflow.inference.likelihood import predictor
+from pyroflow.processes.distributions import Edges, FixedEdges
 from pyroflow.rows import Rows
-from pyroflow.training.heldout import BLOCK_ROWS
-from pyroflow.training.layout import is_data
+from pyroflow.training.heldout import BLOCK_ROWS, HeldOut
+from pyroflow.training.layout import is_data, sample_sites
+
+MAX_ENTRIES = 2**28
+ROW = "row"
 
 
-class Replicates(NamedTuple):
-    """One site's observations ``(rows, ...)`` and predictive draws ``(draws, rows, ...)``."""
+class Site(NamedTuple):
+    """One site's ``draws`` ``(S, ...)``, with a name for each other dimension; rows come first.
 
-    observed: Tensor
-    draws: Tensor
+    Attributes:
+        observed: The data, if the site has any; NaN where they are masked.
+        classes: The number of classes, if its values are labels.
+    """
+
+    draws: Any
+    dims: list[str]
+    observed: Any = None
+    classes: int | None = None
 
 
 def replicate(
-    program: Any, data: Rows, num_samples: int, parallel: bool | None
-) -> dict[str, Replicates]:
-    """Redraw every site that observes the rows of ``data``, with global sites from the guide.
+    held_out: HeldOut, num_samples: int, *, prior: bool = False, latents: bool = False
+) -> dict[str, Site]:
+    """Redraw every site that observes the rows, with global sites from the guide or the ``prior``.
 
     A row's own latents come from the prior, not the guide: that has seen the row, and a check of
-    its reconstructions could hardly fail.
+    its reconstructions could hardly fail. With ``latents``, they are returned too.
     """
-    check_count("num_samples", num_samples)
-    held_out = predictor(program, data, parallel)
     layout, program = held_out.layout, held_out.program
-    names = [
-        name
-        for name, site in layout.sites.items()
-        if is_data(site) and layout.row_dim(site) and not isinstance(site["fn"], Unit)
-    ]
+    observed = [n for n, site in layout.sites.items() if has_data(site) and layout.row_dim(site)]
+    names = observed + (_latent_names(held_out) if latents else [])
+    model = Redraw(lambda site: site["name"] in observed)(program.model)
 
-    batches = list(held_out.batches.in_order(BLOCK_ROWS))
+    def traces(batches: list[Rows], draws: int) -> Any:
+        shared = held_out.trace(model if prior else program.guide, batches[0], draws)
+        held_out.forget_rows(shared, sites=True)  # one set of global sites for all rows
+        for name in [name for name, site in sample_sites(shared).items() if site["is_observed"]]:
+            shared.remove_node(name)
+        return (held_out.trace(poutine.replay(model, shared), batch, draws) for batch in batches)
 
-    def draw(first: Rows, draws: int) -> list[dict[str, Replicates]]:
-        guide = held_out.trace(program.guide, first, draws)  # one set of global sites for all rows
-        held_out.forget_rows(guide, sites=True)
-        model = poutine.replay(Redraw(lambda site: site["name"] in names)(program.model), guide)
-        traces = (held_out.trace(model, batch, draws) for batch in batches)
-        return [{name: by_row(found.nodes[name], draws) for name in names} for found in traces]
+    return _collect(held_out, names, traces, num_samples)
 
-    def by_row(site: Any, draws: int) -> Replicates:
-        example = layout.sites[site["name"]]["fn"]
-        shape = site["fn"].shape()[-len(example.shape()) :]
-        rows_at = layout.row_dim(site) - example.event_dim
-        observed = site["infer"]["obs"].expand(shape)
-        if isinstance(mask := site["mask"], Tensor):  # a masked entry is only a placeholder
-            observed = observed.where(mask[(..., *[None] * example.event_dim)], torch.nan)
-        return Replicates(
-            observed.movedim(rows_at, 0),
-            site["value"].reshape(draws, *shape).movedim(rows_at, 1),
+
+def posterior(held_out: HeldOut, num_samples: int) -> dict[str, Site]:
+    """The latent sites that the guide has."""
+
+    def traces(batches: list[Rows], draws: int) -> Any:
+        return (held_out.trace(held_out.program.guide, batch, draws) for batch in batches)
+
+    return _collect(held_out, _latent_names(held_out), traces, num_samples)
+
+
+def has_data(site: Any) -> bool:
+    """Whether ``site`` observes values, unlike a factor or a deterministic site."""
+    return is_data(site) and not isinstance(site["fn"], Unit)
+
+
+def is_graph(site: Any) -> bool:
+    """Whether ``site`` holds edges, whose draws would dwarf all else."""
+    edges = Edges | FixedEdges
+    return isinstance(site["fn"], edges) or isinstance(getattr(site["fn"], "base_dist", 0), edges)
+
+
+def dim_names(site: Any, dims: int) -> list[str]:
+    """For the last ``dims`` dimensions of a value: their plates, or else numbered names."""
+    plates = {f.dim - site["fn"].event_dim: f.name for f in site["cond_indep_stack"] if f.dim}
+    numbered = (f"{site['name']}_dim_{k}" for k in range(dims))
+    return [plates.get(dim) or next(numbered) for dim in range(-dims, 0)]
+
+
+def unmasked(site: Any, values: Tensor) -> Tensor:
+    """``values`` with NaN where the site is masked, as those entries are only placeholders."""
+    if not isinstance(mask := site["mask"], Tensor):
+        return values
+    return values.where(mask[(..., *[None] * site["fn"].event_dim)], torch.nan)
+
+
+def check_entries(entries: int, num_samples: int) -> None:
+    """Refuse draws that would not fit in memory, before making any."""
+    if check_count("num_samples", num_samples) * entries > MAX_ENTRIES:
+        raise ValueError(
+            f"{num_samples:,} draws of {entries:,} numbers each pass the limit of {MAX_ENTRIES:,}. "
+            "Pass fewer rows, or lower num_samples."
         )
-
-    groups = held_out.over_draws(draw, batches[0], num_samples)
-    return {
-        name: Replicates(
-            torch.cat([block[name].observed for block in groups[0]]),
-            torch.cat([torch.cat([block[name].draws for block in group], 1) for group in groups]),
-        )
-        for name in names
-    }
 
 
 class Redraw(UnconditionMessenger):
@@ -81,3 +110,57 @@ class Redraw(UnconditionMessenger):
     def _pyro_sample(self, msg: Any) -> None:
         if self.which(msg):
             super()._pyro_sample(msg)
+
+
+def _latent_names(held_out: HeldOut) -> list[str]:
+    sites = held_out.layout.sites.items()
+    return [name for name, site in sites if not (site["is_observed"] or is_graph(site))]
+
+
+def _collect(
+    held_out: HeldOut, names: list[str], traces: Callable[[list[Rows], int], Any], total: int
+) -> dict[str, Site]:
+    """The sites ``names`` from ``traces(batches, draws)``, joined over batches and draws."""
+    batches = list(held_out.batches.in_order(BLOCK_ROWS))
+    rows = held_out.batches.rows or BLOCK_ROWS * len(batches)
+    check_entries(held_out.layout.entries(rows, names), total)
+
+    def read(found: Trace, draws: int) -> dict[str, Site]:
+        return {n: _read(held_out, found.nodes[n], draws) for n in names if n in found.nodes}
+
+    def draw(first: Rows, draws: int) -> dict[str, Site]:
+        parts = [read(found, draws) for found in traces(batches, draws)]
+        return {name: _join_rows([part[name] for part in parts]) for name in parts[0]}
+
+    groups = held_out.over_draws(draw, batches[0], total)
+    return {
+        name: site._replace(draws=torch.cat([group[name].draws for group in groups]))
+        for name, site in groups[0].items()
+    }
+
+
+def _read(held_out: HeldOut, site: Any, draws: int) -> Site:
+    example = held_out.layout.sites[site["name"]]
+    count = len(example["fn"].shape())
+    shape = torch.broadcast_shapes(site["fn"].shape(), site["value"].shape)
+    shape = shape[len(shape) - count :]
+    values, dims = site["value"].reshape(draws, *shape), dim_names(example, count)
+    if (observed := site["infer"].get("obs")) is not None:
+        observed = unmasked(site, observed.expand(shape))
+    # An autoguide's values, which are Deltas, belong to the rows that it was trained on.
+    by_row = observed is not None or not isinstance(site["fn"], Delta)
+    if by_row and (dim := held_out.layout.row_dim(example)):
+        dims.pop(rows_at := dim - example["fn"].event_dim)
+        values, dims = values.movedim(rows_at, 1), [ROW, *dims]
+        observed = None if observed is None else observed.movedim(rows_at, 0)
+    classes = {Categorical: lambda d: d.param_shape[-1], Bernoulli: lambda d: 2}.get(
+        type(site["fn"])
+    )
+    return Site(values, dims, observed, classes(site["fn"]) if classes and count == 1 else None)
+
+
+def _join_rows(parts: list[Site]) -> Site:
+    if parts[0].dims[:1] != [ROW]:
+        return parts[0]
+    observed = None if parts[0].observed is None else torch.cat([p.observed for p in parts])
+    return parts[0]._replace(draws=torch.cat([p.draws for p in parts], 1), observed=observed)

@@ -64,6 +64,17 @@ class Simulator:
         example = self._fingerprint(arguments)
         self.example = example if _same(example, self._fingerprint(arguments)) else None
 
+    @property
+    def has_likelihood(self) -> bool:
+        sites = self.seeded_run(self.arguments, 0)
+        return not any(sites[name]["infer"].get("_deterministic") for name in self.observed)
+
+    def by_site(self, context: Tensor) -> dict[str, Tensor]:
+        """One row of context as the observed sites' values."""
+        shapes = {name: self.shapes[name] for name in self.observed}
+        parts = context.to(self.dtype).flatten().split([math.prod(s) for s in shapes.values()])
+        return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+
     def seeded_run(self, arguments: Any, seed: int, draws: int = 0) -> dict[str, Any]:
         """The sites of a simulation, always from the same noise."""
         with torch.random.fork_rng():

@@ -13,7 +13,7 @@ from pyroflow.checks import check_count, check_finite, check_positive
 from pyroflow.modes import evaluating
 from pyroflow.module import Module
 from pyroflow.processes import graphs
-from pyroflow.processes.distributions import Edges
+from pyroflow.processes.distributions import Edges, diagonal_normal
 from pyroflow.processes.free_bits import KLWeight
 from pyroflow.processes.reference import ReferenceCache, StoredRows
 from pyroflow.processes.step import Step
@@ -35,6 +35,16 @@ class Parents(NamedTuple):
 
     indices: Tensor
     probabilities: Tensor
+
+
+class Connectivity(NamedTuple):
+    """Some rows' chances of no parent, and each reference's expected number of children.
+
+    Children are counted among those rows and the other references.
+    """
+
+    no_parent: Tensor
+    children: Tensor
 
 
 class ReferenceProcess(Module):
@@ -97,6 +107,36 @@ class ReferenceProcess(Module):
         ]
         log_probabilities, indices = map(torch.cat, zip(*found, strict=True))
         return Parents(indices, log_probabilities.exp())
+
+    @torch.no_grad()
+    def encode(self, x: Rows) -> Encoding:
+        """The means and log-scales of each row's u and z."""
+        self.register()
+        return self._encode_for_prediction(self._conform(x))[1]
+
+    def embed(self, x: Rows) -> Tensor:
+        """The mean of each row's u."""
+        return self.encode(x).u[:, : self.u_features]
+
+    @torch.no_grad()
+    def mean_dag(self) -> tuple[Tensor, Tensor]:
+        """The means of the references' u, and the probability that column j is row i's parent."""
+        u = self.embed(self.reference.rows)
+        return u, Edges(u, None, self._bandwidth()).probs
+
+    @torch.no_grad()
+    def connectivity(self, x: Rows, num_samples: int = 8) -> Connectivity:
+        """How the rows and the references link up, over draws of u."""
+        reference, count = self.encode(self.reference.rows).u, self.reference.count
+        every = torch.cat([reference, self.encode(x).u])
+        no_parent, children = every.new_zeros(len(every)), every.new_zeros(count)
+        for u in diagonal_normal(every).sample((num_samples,)):
+            for part in blocks(len(u), max(1, BLOCK_ENTRIES // count)):
+                edges = Edges(u[part], u[:count], self._bandwidth()).probs
+                edges.diagonal(part.start).zero_()
+                no_parent[part] += (1 - edges).prod(1) / num_samples
+                children += edges.sum(0) / num_samples
+        return Connectivity(no_parent[count:], children)
 
     def check_k(self, k: int) -> None:
         """Refuse a number of parents that the references cannot supply."""

@@ -52,11 +52,15 @@ class HeldOut:
             num_samples = 1
         scores, rises = [], []
         for batch in self.batches.in_order(BLOCK_ROWS):
-            weights = torch.cat(self.over_draws(self._log_weights, batch, num_samples))
+            weights = self.log_weights(batch, num_samples)
             halves = weights[: (num_samples + 1) // 2], weights[num_samples // 2 :]
             scores.append(self._pool(weights))
             rises.append(scores[-1] - (self._pool(halves[0]) + self._pool(halves[1])) / 2)
         return Estimate(torch.cat(scores), torch.cat(rises).nanmean().item())
+
+    def log_weights(self, batch: Rows, num_samples: int) -> Tensor:
+        """``(num_samples, rows)``."""
+        return torch.cat(self.over_draws(self._log_weights, batch, num_samples))
 
     def _pool(self, weights: Tensor) -> Tensor:
         return weights.mean(0) if self.noisy else weights.logsumexp(0) - math.log(len(weights))

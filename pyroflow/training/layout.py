@@ -1,6 +1,6 @@
 """Which of a model's plates and sites belong to the rows of its data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -63,11 +63,11 @@ class Layout:
     def has_latents(self) -> bool:
         return any(not site["is_observed"] for site in self.sites.values())
 
-    def entries(self, rows: int) -> int:
-        """The number of values in one trace on so many rows."""
+    def entries(self, rows: int, names: Iterable[str] | None = None) -> int:
+        """The number of values in one trace on so many rows, at these sites or all."""
         return sum(
             site["value"].numel() * (2 if self.row_dim(site) is None else rows) // 2
-            for site in self.sites.values()
+            for site in map(self.sites.__getitem__, self.sites if names is None else names)
         )
 
     def check_rows_are_plated(self) -> None:

@@ -12,13 +12,20 @@ from pyroflow.modes import evaluating, is_predicting, predicting
 from pyroflow.module import Module, program_method
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
-from pyroflow.processes.process import BLOCK_ROWS, Parents
+from pyroflow.processes.process import BLOCK_ROWS, Connectivity, Parents
 from pyroflow.processes.reference import ReferenceCache, StoredRows, as_labels
 from pyroflow.processes.residual import neighbours
 from pyroflow.processes.residual.calibration import Calibration, Trial
 from pyroflow.processes.residual.conditional import AnyConditional
 from pyroflow.processes.residual.embedding import Embedding
-from pyroflow.processes.residual.forecast import Forecast, Graph, forecast, hear, orphaned
+from pyroflow.processes.residual.forecast import (
+    Forecast,
+    Graph,
+    forecast,
+    hear,
+    log_no_parent,
+    orphaned,
+)
 from pyroflow.processes.residual.outcome import Outcome
 from pyroflow.processes.step import Step
 from pyroflow.rows import Rows, as_tensors, blocks, count_rows, take_rows
@@ -174,6 +181,16 @@ class ResidualFNP(Module):
     def novelty(self, x: Rows) -> Tensor:
         """The distance in u to the three nearest references, in units of their usual spacing."""
         return self._search(x)[1].novelty
+
+    @torch.no_grad()
+    def connectivity(self, x: Rows) -> Connectivity:
+        """How the rows and the references link up."""
+        rows, references = self._search(x)[1], self._search(self.reference.rows)[1]
+        others = references.indices != torch.arange(self.reference.count).to(rows.indices)[:, None]
+        indices = torch.cat([rows.indices, references.indices]).flatten()
+        edges = torch.cat([rows.log_probs.exp(), references.log_probs.exp() * others]).flatten()
+        children = indices.bincount(edges, self.reference.count)
+        return Connectivity(log_no_parent(rows.log_probs).exp(), children)
 
     @torch.no_grad()
     def embed(self, x: Rows) -> Tensor:

@@ -1,0 +1,200 @@
+"""Single checks. Each says what it measured, whether that is bad, and what to try if so."""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import scoringrules
+import torch
+from scipy import stats
+from torch import Tensor
+
+from pyroflow.diagnostics.subjects import Moments
+from pyroflow.flows.distribution import FlowDistribution
+from pyroflow.flows.solver import Solver, SolverError
+from pyroflow.inference.importance import MAX_PARETO_K, pareto_k
+from pyroflow.processes.process import Connectivity
+
+LEVELS = 0.5, 0.8, 0.9, 0.95
+# A fault must be both beyond chance and large enough to matter.
+FALSE_ALARM, SIGMAS, MATERIAL = 0.002, 3.0, 0.03
+BINS = 10
+_NEW_ROWS = "If these rows differ from the training rows, train on some like them."
+
+
+class Check(NamedTuple):
+    """One line of a report. ``ok`` is ``None`` for a figure that has no right value."""
+
+    name: str
+    value: float
+    error: float = math.nan
+    ok: bool | None = None
+    advice: str = ""
+
+
+def mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    with np.errstate(invalid="ignore"):
+        return float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values)))
+
+
+def score(name: str, values: np.ndarray, excess: np.ndarray | None) -> Check:
+    """A mean score. ``excess`` is each row's loss less that of one distribution for all rows."""
+    value, error = mean_and_error(values)
+    if not math.isfinite(value):
+        advice = "The model makes some rows impossible. Use a likelihood with wider support."
+        return Check(name, value, error, False, advice)
+    if excess is None:
+        return Check(name, value, error)
+    gap, gap_error = mean_and_error(excess)
+    advice = (
+        f"One distribution for all rows does better. Train longer, or stop earlier. {_NEW_ROWS}"
+    )
+    return Check(name, value, error, gap <= SIGMAS * gap_error + MATERIAL, advice)
+
+
+def crps(name: str, observed: np.ndarray, draws: np.ndarray) -> Check:
+    """For ``(N, D)`` and ``(S, N, D)``. Several columns are each measured in their own spread."""
+    present = ~np.isnan(observed)
+    spread = np.ma.masked_invalid(observed).std(0).filled(0)
+    spread = np.where(spread > 0, spread, 1)
+    filled = np.where(present, observed, draws[0])
+    others = np.stack([np.roll(filled, shift, 0) for shift in range(1, min(len(filled), 200))], -1)
+    ours, marginal = (
+        (scoringrules.crps_ensemble(filled, forecast, estimator="pwm") * present / spread).sum(1)
+        / present.sum(1).clip(1)
+        for forecast in (np.moveaxis(draws, 0, -1), others)
+    )
+    if observed.shape[1] == 1:
+        return score(name, ours * spread, ours - marginal)
+    return score(f"{name}, in standard deviations", ours, ours - marginal)
+
+
+def marginal_log_density(observed: np.ndarray, classes: int | None) -> np.ndarray | None:
+    """Of the class frequencies, or of one Normal for untied numbers: what ignores the inputs."""
+    if classes:
+        labels = observed.astype(int).ravel()
+        return np.log(
+            (np.bincount(labels, minlength=classes) + 0.5)[labels] / (len(labels) + classes / 2)
+        )
+    if observed.size != len(observed) or len(np.unique(observed)) < 0.9 * len(observed):
+        return None
+    whole = (observed % 1 == 0).all() or np.isnan(observed).any()
+    return None if whole else stats.norm.logpdf(observed, observed.mean(), observed.std()).ravel()
+
+
+def pit(observed: np.ndarray, draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each value's rank among its draws, with ties broken at random: uniform if calibrated."""
+    close = np.abs(draws - observed) <= 1e-6 * draws.std(0)  # grid points, up to rounding
+    below = ((draws < observed) & ~close).sum(0)
+    ranks = (below + rng.random(observed.shape) * (close.sum(0) + 1)) / (len(draws) + 1)
+    return np.where(np.isnan(observed), np.nan, ranks)
+
+
+def coverage(ranks: np.ndarray, level: float) -> np.ndarray:
+    """For ``(N, D)``, each column's share of values inside the central interval."""
+    return (np.abs(ranks - 0.5) < level / 2).sum(0) / (~np.isnan(ranks)).sum(0).clip(1)
+
+
+def calibration(suffix: str, ranks: np.ndarray) -> Iterator[Check]:
+    """Coverage over all the columns of ``(N, D)``, and the uniformity of the worst."""
+    counts = (~np.isnan(ranks)).sum(0)
+    for level in LEVELS:
+        share = float(np.average(coverage(ranks, level), weights=counts))
+        error = math.sqrt(level * (1 - level) / counts.max())
+        inside = round(share * counts.max())
+        chance = stats.binomtest(inside, int(counts.max()), level).pvalue
+        advice = (
+            "The intervals are too narrow. Stop or calibrate on held-out rows, with groups= if "
+            f"rows come in related sets. {_NEW_ROWS}"
+            if share < level
+            else "The intervals are too wide. Train longer, or try a flow as the likelihood."
+        )
+        ok = chance > FALSE_ALARM or abs(share - level) < MATERIAL
+        yield Check(f"coverage of {level:.0%} intervals{suffix}", share, error, ok, advice)
+    advice = "The predictions are biased, or have the wrong shape. See the PIT histogram, and "
+    yield uniformity(f"PIT distance from uniform{suffix}", ranks, advice + "try a flow.")
+
+
+def uniformity(name: str, ranks: np.ndarray, advice: str, others: int = 1) -> Check:
+    """The largest Kolmogorov distance among the columns of ``(N, D)``."""
+    tests = [stats.kstest(c[~np.isnan(c)], "uniform") for c in ranks.T if not np.isnan(c).all()]
+    worst = min(tests, key=lambda test: test.pvalue)
+    ok = worst.pvalue * len(tests) * others > FALSE_ALARM or worst.statistic < 2 * MATERIAL
+    return Check(name, float(worst.statistic), ok=bool(ok), advice=advice)
+
+
+def reliability(
+    suffix: str, labels: np.ndarray, probabilities: np.ndarray, rng: np.random.Generator
+) -> Iterator[Check]:
+    """The Brier score, and the gap between confidence and accuracy against its size by chance."""
+    hot = np.eye(probabilities.shape[1])[labels]
+    ours, marginal = (np.square(hot - p).sum(1) for p in (probabilities, hot.mean(0)))
+    yield score(f"Brier score{suffix}", ours, ours - marginal)
+    confidence = probabilities.max(1)
+    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
+
+    def gap(correct: np.ndarray) -> float:
+        return float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(bins))
+
+    found = gap(probabilities.argmax(1) == labels)
+    by_chance = max(gap(rng.random(len(bins)) < confidence) for _ in range(round(1 / FALSE_ALARM)))
+    advice = f"The probabilities do not match the accuracy. Calibrate on held-out rows. {_NEW_ROWS}"
+    yield Check(
+        f"calibration error{suffix}", found, ok=found <= max(by_chance, MATERIAL), advice=advice
+    )
+
+
+def graph(found: Connectivity) -> Iterator[Check]:
+    share, error = mean_and_error(found.no_parent.double().numpy(force=True))
+    advice = f"These rows get only the marginal. Add references near them. {_NEW_ROWS}"
+    yield Check("rows with no parent", share, error, share < 0.1 + 2 * error, advice)
+    unused = float((found.children < 0.1).double().mean())
+    advice = "Most references are nobody's parent. Draw them at random from the training rows."
+    yield Check("unused references", unused, ok=unused < 0.5, advice=advice)
+
+
+def seen_rows(among_references: Tensor) -> Check:
+    share = float(among_references.double().mean())
+    advice = "The model has seen these rows, so all else here flatters it. Pass held-out rows."
+    return Check("rows that are references", share, ok=share < 0.5, advice=advice)
+
+
+def collapse(moments: Moments) -> Check:
+    """Spare dimensions are harmless; it is bad only if none tells rows apart."""
+    signal = moments.loc.var(0)
+    share = float((signal <= 0.02 * moments.variance.mean(0)).double().mean())
+    advice = "The latents ignore the data. Anneal the KL weight from near 0, or raise free_bits."
+    return Check("collapsed latent dimensions", share, ok=share < 1, advice=advice)
+
+
+def importance(log_weights: Tensor) -> Check:
+    """The median over rows of the weights' tail shape."""
+    shape = float(np.median(np.clip([pareto_k(row) for row in log_weights], -1, 99)))
+    advice = (
+        "A few draws carry each row's weight, so the true log density is higher than shown. Raise "
+        "num_samples until it stops rising, or use a guide that fits each row more closely."
+    )
+    return Check("Pareto k, median", shape, ok=shape <= MAX_PARETO_K, advice=advice)
+
+
+def solver(flows: list[FlowDistribution]) -> Check:
+    """The largest mean change in log density, on a flow's own draws, from a far finer solve."""
+    worst = 0.0
+    for given in flows:
+        ours = FlowDistribution(given.flow, given.context)
+        fine = copy.deepcopy(given.flow).double()
+        fine.solver, context = Solver(tolerance=1e-6), given.context
+        if context is not None and context.is_floating_point():
+            context = context.double()
+        x = ours.sample((math.ceil(32 / ours.batch_shape.numel()),))
+        try:
+            with torch.random.fork_rng():  # a stochastic trace then takes the same probes
+                found = ours.log_prob(x)
+            change = found - FlowDistribution(fine, context).log_prob(x.double())
+            worst = max(worst, float(change.abs().mean()))
+        except SolverError:
+            worst = math.inf
+    advice = "Set flow.solver = pf.Solver(tolerance=1e-5), or give a fixed grid more steps."
+    return Check("solver error, in nats", worst, ok=worst < 0.05, advice=advice)

@@ -1,0 +1,189 @@
+"""Each check passes a sound model, and fails one that is broken on purpose."""
+
+import copy
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from examples import GaussianField, small_fnp
+from scipy import stats
+
+import pyroflow as pf
+
+
+def observing(likelihood):
+    def model(x, y):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", likelihood(x), obs=y)
+
+    return model
+
+
+def report_on(likelihood, truth, rows=600):
+    x = torch.randn(rows)
+    return pf.diagnose(observing(likelihood), x, truth(x).sample(), parallel=True)
+
+
+def normal(x):
+    return dist.Normal(2 * x, 0.5)
+
+
+def test_a_true_model_passes_with_the_scores_that_theory_gives():
+    state = torch.get_rng_state()
+    x = torch.linspace(-2, 2, 1500)
+    y = torch.tensor(np.random.default_rng(0).normal(2 * x, 0.5)).float()
+    report = pf.diagnose(observing(normal), x, y, parallel=True)
+    assert torch.equal(state, torch.get_rng_state())
+    assert not report.problems
+    value, error = report.table.value, report.table.error
+    assert value["log density"] == pytest.approx(-stats.norm(0, 0.5).entropy(), abs=0.06)
+    assert error["log density"] == pytest.approx((0.5 / 1500) ** 0.5, rel=0.15)
+    assert value["CRPS"] == pytest.approx(0.5 / np.pi**0.5, abs=3 * error["CRPS"])
+    assert "BAD" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "problem", "advice"),
+    [
+        (lambda x: dist.Normal(2 * x, 0.3), "coverage of 90% intervals", "too narrow"),
+        (lambda x: dist.Normal(2 * x, 0.9), "coverage of 50% intervals", "too wide"),
+        (lambda x: dist.Normal(2 * x + 0.15, 0.5), "PIT distance from uniform", "biased"),
+        (lambda x: dist.Normal(-x, 3), "CRPS", "does better"),
+        (lambda x: dist.Normal(2 * x, 0.05), "log density", "does better"),
+        (lambda x: dist.Uniform(x - 2, x + 2, validate_args=False), "log density", "impossible"),
+    ],
+)
+def test_wrong_predictions_are_named_with_what_to_try(likelihood, problem, advice):
+    report = report_on(likelihood, normal)
+    assert problem in report.problems
+    assert advice in report.table.advice[problem]
+    assert advice in " ".join(str(report).split())
+
+
+def test_counts_are_not_taken_for_miscalibrated():
+    def counts(x):
+        return dist.Poisson((x - 1).exp())
+
+    assert not report_on(counts, counts).problems
+    assert report_on(lambda x: dist.Poisson(x.exp()), counts).problems
+
+
+def test_one_bad_column_among_many_is_found():
+    def columns(shift):
+        return lambda x: dist.Normal(x[:, None] + shift * torch.eye(20)[3], 1).to_event(1)
+
+    assert not report_on(columns(0), columns(0)).problems
+    assert report_on(columns(0.5), columns(0)).problems == ["PIT distance from uniform"]
+
+
+def test_classes_are_checked_for_reliability():
+    def classes(sharpness):
+        return lambda x: dist.Categorical(logits=sharpness * x[:, None] * torch.arange(3.0))
+
+    sound = report_on(classes(1), classes(1))
+    assert not sound.problems
+    assert sound.plot()[0].get_title() == "Reliability of y"
+    plt.close("all")
+    assert "calibration error" in report_on(classes(4), classes(1)).problems
+    assert "Brier score" in report_on(classes(-1), classes(1)).problems
+
+
+@pytest.mark.parametrize(
+    ("slope", "scale", "problems"),
+    [
+        (0.8, 0.46, []),
+        (0.8, 0.03, ["Pareto k, median"]),
+        (0.0, 1.0, ["collapsed latent dimensions"]),
+    ],
+)
+def test_latents_are_checked_for_collapse_and_for_their_weights(slope, scale, problems):
+    def model(y):
+        with pyro.plate("data", len(y)):
+            z = pyro.sample("z", dist.Normal(0, 1).expand([4]).to_event(1))
+            pyro.sample("y", dist.Normal(z, 0.5).to_event(1), obs=y)
+
+    def guide(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("z", dist.Normal(slope * y, scale).to_event(1))
+
+    report = pf.diagnose((model, guide), 1.25**0.5 * torch.randn(200, 4), parallel=True)
+    assert set(problems) <= set(report.problems)
+    assert bool(problems) == bool(report.problems)
+
+
+def test_a_graph_with_no_edges_and_rows_that_were_seen_are_found():
+    fnp, x, y = small_fnp(references=30, leaves=40)
+    structural = {"rows with no parent", "unused references", "rows that are references"}
+    report = pf.diagnose(fnp, x, y, num_samples=30)
+    assert structural <= set(report.table.index) - set(report.problems)
+    fnp.process.log_bandwidth.data.fill_(-15)
+    report = pf.diagnose(fnp, fnp.process.reference_x, fnp.process.reference_y, num_samples=30)
+    assert structural <= set(report.problems)
+
+
+@pytest.mark.parametrize(
+    ("solver", "ok"),
+    [
+        (pf.Solver(), True),
+        (pf.Solver("bosh3", tolerance=0.5), False),
+        (pf.Solver("euler", 2), False),
+    ],
+)
+def test_a_coarse_solver_is_found(solver, ok):
+    flow = pf.Flow(2, field=GaussianField([3.0, 0.0], [0.05, 1.0]), solver=solver)
+    x = torch.tensor([3.0, 0.0]) + torch.tensor([0.05, 1.0]) * torch.randn(50, 2)
+    report = pf.diagnose(flow, x, num_samples=30, parallel=True)
+    assert report.table.ok["solver error, in nats"] == ok
+    assert ok == (not report.problems)
+
+
+def test_an_estimator_passes_on_rows_like_its_own_and_fails_on_others():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 2))
+    y = X[:, 0] + 0.3 * rng.normal(size=500)
+    model = pf.FNPRegressor(max_steps=60, random_state=0).fit(X[:300], y[:300])
+    assert not pf.diagnose(model, X[300:], y[300:]).problems
+    assert "rows with no parent" in pf.diagnose(model, X[300:] + 9, y[300:]).problems
+    assert "rows that are references" in pf.diagnose(model, X[:300], y[:300]).problems
+    with pytest.raises(ValueError, match="needs y"):
+        pf.diagnose(model, X)
+    with pytest.raises(ValueError, match="too few"):
+        pf.diagnose(model, X[:5], y[:5])
+
+
+def test_models_are_compared_row_by_row():
+    x = torch.randn(400)
+    y = normal(x).sample()
+    shifted = normal(x).log_prob(y).numpy() - 0.01
+    models = {"wide": observing(lambda x: dist.Normal(2 * x, 1)), "true": observing(normal)}
+    table = pf.compare(models | {"shifted": shifted}, x, y)
+    assert list(table.index) == ["true", "shifted", "wide"]
+    assert table.difference["wide"] == pytest.approx(3 / 8 - np.log(2), abs=0.08)
+    assert table.difference_error["wide"] == pytest.approx(3 / 8 * (2 / 400) ** 0.5, rel=0.25)
+    assert table.difference_error["shifted"] < 1e-6 < table.error["shifted"]
+    with pytest.raises(ValueError, match="the same"):
+        pf.compare(models | {"short": shifted[:9]}, x, y)
+
+
+def test_simulation_calibration_fails_a_narrow_guide_and_one_that_returns_the_prior():
+    def model(y):
+        loc = pyro.sample("loc", dist.Normal(0, 1))
+        pyro.sample("y", dist.Normal(loc, 0.3), obs=y)
+
+    guide = pf.amortize(model, (torch.zeros(()),), parallel=True, steps=1, progress=False)
+    report = pf.simulation_calibration(guide, 200, 20)
+    assert not report.problems
+    assert report.table.value["spread of loc, over its prior's"] == pytest.approx(0.29, abs=0.05)
+
+    narrow, blind = copy.deepcopy(guide), copy.deepcopy(guide)
+    narrow.density.base.colour *= 0.3
+    assert (
+        "ranks of loc, distance from uniform" in pf.simulation_calibration(narrow, 200, 20).problems
+    )
+    blind.density.base.slopes.zero_()
+    blind.density.base.colour.fill_(1)
+    problems = pf.simulation_calibration(blind, 200, 20).problems
+    assert problems == ["ranks of the joint density, distance from uniform"]
