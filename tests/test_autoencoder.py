@@ -111,7 +111,6 @@ def test_a_bounded_number_is_normalised_and_sampled_accordingly(step, heavy):
         mass[[0, -1]] /= width
     assert mass.sum() == pytest.approx(1, abs=2e-3)
     assert_mean(entries.sample((50_000,))[:, 0], mass @ grid)
-    assert -20 < entries.log_prob(torch.tensor([-2.0])) < -9
 
 
 def test_the_units_of_a_column_only_shift_the_density():
@@ -147,16 +146,71 @@ def test_samples_have_the_form_of_the_table():
     assert (filled == table).drop(index=range(0, 80, 9)).all(axis=None)
 
 
+def test_imputing_changes_nothing_but_the_gaps():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "id": 1234567890123456789 + np.arange(100),
+            "lab": [f"{value:.3f}" for value in rng.normal(20, 3, 100)],
+            "age": pd.array(rng.integers(20, 70, 100), dtype="Int64"),
+            "city": [f"town {k}" for k in range(60)] + ["Paris", "Rome"] * 20,
+        }
+    )
+    holed = table[:4].assign(extra="kept", city=None)
+    holed.loc[0, "lab"], holed.loc[1, "age"] = "<5", None
+    filled = quick(table).impute(holed)
+    assert filled.city.isin(["Paris", "Rome"]).all()
+    assert filled.age.dtype == "Int64"
+    assert not filled.age.hasnans
+    filled.loc[1, "age"] = None
+    assert filled.drop(columns="city").equals(holed.drop(columns="city"))
+
+
+def test_impossible_values_score_below_all_real_ones_and_sentinels_stay_finite():
+    rng = np.random.default_rng(0)
+    spent = rng.lognormal(13, 0.5, 200) * (rng.random(200) < 0.7)
+    X = np.stack([spent, rng.choice([0, 100], 200), rng.integers(20, 70, 200)], 1)
+    model = quick(X, steps=20)
+    strange = np.array([[-1, 0, 40], [4e5, -49, 40], [4e5, 30, 40], [4e5, 0, 999999999]])
+    assert -np.inf < model.score_samples(strange).min()
+    assert model.score_samples(strange).max() < np.quantile(model.score_samples(X), 0.02)
+    assert np.isfinite(model.impute([[np.nan, 0, 999999999]]).astype(float)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_prices_are_sampled_in_whole_cents(dtype):
+    prices = np.random.default_rng(0).uniform(0, 99, (40, 1)).round(2).astype(dtype)
+    samples = quick(prices).sample(50)
+    assert np.array_equal(samples, samples.round(2))
+
+
+def test_a_density_in_one_dimension_integrates_to_one():
+    model, grid = quick(np.random.default_rng(0).normal(size=(200, 1))), np.linspace(-8, 8, 81)
+    assert 0.2 * np.exp(model.score_samples(grid[:, None], 1000)).sum() == pytest.approx(
+        1, abs=0.05
+    )
+
+
+def test_neither_gaps_nor_later_row_numbers_are_novel():
+    rng = np.random.default_rng(0)
+    X = np.c_[np.arange(260), rng.normal(size=(260, 1)) + 0.1 * rng.normal(size=(260, 8))]
+    model, later = quick(X[:200], steps=100), X[200:] + 1000 * np.eye(9)[0]
+    later[::2, 1:7] = np.nan
+    assert (model.novelty(later) > 4).mean() < 0.1
+
+
 def test_counts_follow_their_exposure_and_covariates():
     rng = np.random.default_rng(0)
     treated, exposure = rng.choice(["yes", "no"], 400), rng.uniform(100, 1000, 400)
     X = rng.poisson(exposure[:, None] * np.where(treated == "yes", 0.1, 0.02)[:, None], (400, 3))
     model = quick(X, "counts", steps=200, covariates=treated, exposure=exposure)
     for value, rate in ("yes", 0.1), ("no", 0.02):
-        mean = model.sample(500, covariates=[value], exposure=5000).mean()
+        mean = model.sample(500, covariates=value, exposure=5000).mean()
         assert mean == pytest.approx(5000 * rate, rel=0.25)
     with pytest.raises(ValueError, match="with covariates"):
         model.sample(3)
+    with pytest.raises(ValueError, match="training had none of"):
+        model.sample(3, covariates="maybe", exposure=1)
 
 
 @pytest.mark.parametrize(

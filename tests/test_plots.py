@@ -29,8 +29,9 @@ def test_the_dag_has_an_arrow_from_each_likely_parent():
     process = fnp.process
     process.set_reference(torch.tensor([[0.0, 0.0], [0.5, 0.0], [9.0, 0.0]]), torch.zeros(3))
     process.posterior.weight.data[:2], process.posterior.bias.data[:2] = torch.eye(2), 0
-    (arrows, *_) = pf.plot_dag(fnp, AWKWARD + AWKWARD[:1]).collections
-    assert [list(part) for part in (arrows.X, arrows.U)] == [[0], [0.5]]
+    arrows, parent, child, _ = pf.plot_dag(fnp, [*sorted(AWKWARD), "far"]).collections
+    assert np.array_equal(arrows.XY, parent.get_offsets())
+    assert np.array_equal(arrows.XY + np.c_[arrows.U, arrows.V], child.get_offsets())
 
 
 def test_labels_come_out_as_typed_on_the_axes_that_were_given():

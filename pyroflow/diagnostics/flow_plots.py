@@ -21,7 +21,7 @@ _STEP = 0.02
 
 @torch.no_grad()
 def plot_field(flow: Any, t: float = 0.5, ax: Axes | None = None) -> Axes:
-    """Draw the velocity at time ``t`` of a flow in the plane, or of ``flow(context)`` for one row."""
+    """Draw the velocity at time ``t`` of a flow in the plane, or of ``flow(one_context)``."""
     d, ax = _flat(flow, 2), one_axes(ax, (4, 4))
     start = min(t, 1 - _STEP)
     points = _grid(*_extent(d.at(t)), count=18).to(d.flow.units.loc)
@@ -41,8 +41,8 @@ def plot_paths(flow: Any, count: int = 150, ax: Axes | None = None) -> Axes:
         paths = torch.cat([times[:, None, None].expand_as(paths), paths], -1)
         ax.set_xlabel("t")
     ax.plot(paths[..., 0], paths[..., 1], color="0.7", linewidth=0.5, zorder=1)
-    ax.scatter(*paths[0].T, s=6, color="0.3", label="t = 0")
-    ax.scatter(*paths[-1].T, s=6, color="tab:red", label="t = 1")
+    ax.scatter(paths[0, :, 0], paths[0, :, 1], s=6, color="0.3", label="t = 0")
+    ax.scatter(paths[-1, :, 0], paths[-1, :, 1], s=6, color="tab:red", label="t = 1")
     ax.legend(frameon=False, fontsize="small")
     return ax
 

@@ -1,6 +1,7 @@
 """Pictures of fitted models: predictions, the embedding, the DAG and training curves."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from torch import Tensor
 
@@ -85,14 +88,21 @@ def plot_dag(
     if (count := process.reference.count) > MAX_POINTS:
         raise ValueError(f"There are {count} references. At most {MAX_POINTS} can be drawn.")
     u, probabilities = process.mean_dag()
-    points, ax = _flattened(u.numpy(force=True)), one_axes(ax, (7, 6))
+    points, ax = _spaced(_flattened(u.numpy(force=True))), one_axes(ax, (7, 6))
     child, parent = (probabilities >= 0.5).nonzero().T.numpy(force=True)
-    arrows = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.0015, "headwidth": 7}
+    arrows: dict[str, Any] = {
+        "angles": "xy",
+        "scale_units": "xy",
+        "scale": 1,
+        "width": 0.0015,
+        "headwidth": 7,
+    }
     if len(child):
         ax.quiver(*points[parent].T, *(points[child] - points[parent]).T, color="0.6", **arrows)
-    _scatter(ax, points, _checked(labels, count), 25)
+    _scatter(ax, points, _checked(labels, count), 25 if images is None else 0)
+    size = 130 / math.sqrt(count)  # in points
     for point, image in zip(points, images, strict=True) if images is not None else ():
-        picture = OffsetImage(image.numpy(force=True), zoom=11 / len(image), cmap="gray_r")
+        picture = OffsetImage(image.numpy(force=True), zoom=size / len(image), cmap="gray_r")
         ax.add_artist(AnnotationBbox(picture, point, frameon=False))
     return ax
 
@@ -108,7 +118,7 @@ def plot_history(history: Any, ax: Axes | None = None) -> Axes:
     later = [*history.loss[len(epochs) // 20 :], *list(checked.values())[len(checked) // 20 :]]
     if margin := np.ptp(later) / 10:  # the first losses would flatten all the rest
         ax.set_ylim(min(later) - margin, max(later) + margin)
-    ax.set(xlabel="epoch", ylabel="nats a row")
+    ax.set(xlabel="epoch", ylabel="loss for each row")
     ax.legend(frameon=False, fontsize="small")
     return ax
 
@@ -128,6 +138,14 @@ def _flattened(points: np.ndarray) -> np.ndarray:
     return TSNE(perplexity=min(30, (len(points) - 1) / 3), random_state=0).fit_transform(points)
 
 
+def _spaced(points: np.ndarray) -> np.ndarray:
+    """Each point in a cell of its own, as near as can be, so that none hides another."""
+    side = math.ceil(2.2 * math.sqrt(len(points)))
+    cells = np.indices((side, side)).reshape(2, -1).T
+    scaled = (points - points.min(0)) / np.ptp(points, axis=0).clip(1e-12) * (side - 1)
+    return cells[linear_sum_assignment(cdist(scaled, cells, "sqeuclidean"))[1]]
+
+
 def _checked(labels: Any, count: int) -> np.ndarray:
     labels = np.full(count, "") if labels is None else np.asarray(labels)
     if labels.shape != (count,):
@@ -136,14 +154,15 @@ def _checked(labels: Any, count: int) -> np.ndarray:
 
 
 def _scatter(ax: Axes, points: np.ndarray, labels: np.ndarray, size: float) -> None:
+    x, y = points.T
     codes, names = pd.factorize(labels, sort=labels.dtype != object, use_na_sentinel=False)
     if len(names) > MAX_LEGEND:
         numeric = labels.dtype.kind in "iuf"
-        dots = ax.scatter(*points.T, s=size, c=labels if numeric else codes)
+        dots = ax.scatter(x, y, s=size, c=labels if numeric else codes)
         if numeric:
             ax.figure.colorbar(dots, ax=ax)
     else:
-        handles = [ax.scatter(*points[codes == k].T, s=size) for k in range(len(names))]
+        handles = [ax.scatter(x[codes == k], y[codes == k], s=size) for k in range(len(names))]
         if len(names) > 1:
             legend(ax, handles, names)
     ax.set(xticks=[], yticks=[])

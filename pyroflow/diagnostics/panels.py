@@ -10,7 +10,7 @@ from scipy import stats
 
 from pyroflow.diagnostics import checks
 
-BAND = {"color": "0.85", "linewidth": 0}
+BAND: dict[str, Any] = {"color": "0.85", "linewidth": 0}
 
 
 def row_of_axes(count: int, axes: Any, **options: Any) -> np.ndarray:
@@ -50,7 +50,12 @@ def histogram(name: str, ranks: np.ndarray, ax: Axes) -> None:
     share = 1 / checks.BINS
     ax.axhspan(*stats.binom.ppf([0.005, 0.995], len(ranks), share) / len(ranks) / share, **BAND)
     ax.hist(
-        ranks[~np.isnan(ranks)], checks.BINS, (0, 1), density=True, histtype="step", linewidth=2
+        ranks[~np.isnan(ranks)],
+        checks.BINS,
+        range=(0, 1),
+        density=True,
+        histtype="step",
+        linewidth=2,
     )
     ax.set(xlabel="rank among the draws (PIT)", ylabel="density", xlim=(0, 1))
     ax.set_title(f"Ranks of {name}", parse_math=False)

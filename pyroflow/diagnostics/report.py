@@ -88,12 +88,12 @@ def diagnose(
         if last and math.isinf(last[0].value):  # no density can be computed
             return Report(last, [])
         found, drawn = _predictive(whole, subject, num_samples)
-        for measured, check in (
-            (subject.among_references(), checks.seen_rows),
-            (subject.moments(), checks.collapse),
-            (subject.log_weights(num_samples), checks.importance),
-        ):
-            found += [] if measured is None else [check(measured)]  # type: ignore[operator]
+        if (seen := subject.among_references()) is not None:
+            found.append(checks.seen_rows(seen))
+        if (moments := subject.moments()) is not None:
+            found.append(checks.collapse(moments))
+        if (log_weights := subject.log_weights(num_samples)) is not None:
+            found.append(checks.importance(log_weights))
         if (connectivity := subject.connectivity()) is not None:
             found += checks.graph(connectivity)
     return Report(found + last, drawn)

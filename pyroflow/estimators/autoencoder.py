@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse, stats
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, DensityMixin, TransformerMixin
@@ -56,8 +57,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         network: ``"conv"`` uses convolutions, for images.
         latent_size: The size of u and z together. The default is 3 more than the number of
             columns, and 40 at most.
-        max_steps: The most training steps. The default is 35 times the root of the number of
-            rows (22 for over 100 columns), from 800 to 20,000.
+        max_steps: The most training steps, rounded up to whole epochs. The default is 35 times the
+            root of the number of rows (22 for over 100 columns), from 800 to 20,000.
         random_state: Seeds ``fit`` and every method that draws.
         verbose: Whether to show a progress bar.
 
@@ -115,6 +116,11 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
                 raise ValueError("groups leaves one row to train on. Pass more groups.")
             held_out = take_rows(rows, held)
             if X_val is not None:
+                if (covariates is None, exposure is None) != (
+                    covariates_val is None,
+                    exposure_val is None,
+                ):
+                    raise ValueError("Pass covariates_val and exposure_val as X has the others.")
                 held_out = self._given(X_val, covariates=covariates_val, exposure=exposure_val).rows
             held_out = take_rows(held_out, torch.randperm(len(held_out.x))[:HELD_OUT_ROWS])
             if self.likelihood == "bernoulli":
@@ -124,10 +130,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
             self.program_, self.history_ = autoencoding.train(
                 design, take_rows(rows, kept), held_out, self.max_steps, self.verbose
             )
-            with torch.no_grad():
-                usual = Posterior(self.program_).surprise(held_out).numpy()
-            spread = stats.median_abs_deviation(usual, scale="normal")
-            self.surprise_units_ = np.median(usual, 0), np.maximum(spread, 1.0)
+            self.seed_ = self._seed()
+            self.surprise_units_ = self._usual_surprise(held_out)
             self.references_ = torch.cat([kept, held])[:MAX_REFERENCES].numpy()
             if len(self.references_) > self.program_.reference.count:
                 references = take_rows(rows, torch.tensor(self.references_))
@@ -141,18 +145,25 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         given = {name: options.get(name) for name in ("covariates", "exposure")}
         return self.fit(X, y, **options).transform(X, **given)
 
-    def set_reference(self, X: Any, **given: Any) -> Self:
+    def set_reference(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> Self:
         """Model the rows of ``X``, such as a few of a new class, with the networks as they are."""
         check_is_fitted(self)
-        rows = self._given(X, **given).rows
-        chosen = torch.randperm(len(rows.x), generator=self._generator())[:MAX_REFERENCES].sort()[0]
+        rows = self._given(X, covariates=covariates, exposure=exposure).rows
+        chosen = torch.randperm(len(rows.x), generator=self._generator(self.seed_))[
+            :MAX_REFERENCES
+        ].sort()[0]
         self.program_.set_reference(*take_rows(rows, chosen))
         self.references_ = chosen.numpy()
+        if len(chosen) >= MIN_ROWS:  # codes now cost more or less; the rows given them do not
+            some = take_rows(rows, chosen[:: -(-len(chosen) // HELD_OUT_ROWS)])
+            self.surprise_units_[:, 0] = self._usual_surprise(self.program_.conform(*some))[:, 0]
         return self
 
-    def transform(self, X: Any, **given: Any) -> np.ndarray:
+    def transform(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> np.ndarray:
         """Each row's code: the means of u and then z."""
-        codes = [self.program_.codes(part.rows).loc for part in self._parts(X, given)]
+        codes = [
+            self.program_.codes(part.rows).loc for part in self._parts(X, covariates, exposure)
+        ]
         return torch.cat(codes).double().numpy()
 
     @torch.no_grad()
@@ -169,41 +180,51 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         return self._output(self.codec_.to_matrix(rows, on_grid=False), exact=False)
 
     @torch.no_grad()
-    def score_samples(self, X: Any, num_samples: int = 200, **given: Any) -> np.ndarray:
+    def score_samples(
+        self, X: Any, num_samples: int = 200, *, covariates: Any = None, exposure: Any = None
+    ) -> np.ndarray:
         """Each row's log density, with its gaps integrated out, by importance sampling.
 
         It is a little too low on average, and less so with more ``num_samples``.
         """
         check_count("num_samples", num_samples)
         scores = []
-        for part in self._parts(X, given):
+        for part in self._parts(X, covariates, exposure):
             found = self._posterior().log_prob(*self._observed(part.rows), count=num_samples)
             scores.append(found.double().numpy() + self.codec_.log_offset(part.matrix))
         return np.concatenate(scores)
 
-    def score(self, X: Any, y: Any = None, **given: Any) -> float:
+    def score(
+        self, X: Any, y: Any = None, *, covariates: Any = None, exposure: Any = None
+    ) -> float:
         """The mean log density of the rows."""
-        return float(self.score_samples(X, **given).mean())
+        return float(self.score_samples(X, covariates=covariates, exposure=exposure).mean())
 
     @torch.no_grad()
-    def novelty(self, X: Any, **given: Any) -> np.ndarray:
+    def novelty(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> np.ndarray:
         """How strange each row is, in standard deviations of the validation rows.
 
         It is the larger of how far the code is from the references and how badly it explains the
-        row. Unlike the density, it is not fooled by rows that are merely simple.
+        row. Unlike the density, it is not fooled by rows that are merely simple. It ignores row
+        numbers and regular dates, or every later row would be strange.
         """
         found = []
-        for part in self._parts(X, given):
-            surprise = self._posterior().surprise(*self._observed(part.rows)).double().numpy()
+        for part in self._parts(X, covariates, exposure):
+            surprise = self._surprise(part.rows)
             surprise[:, 1] -= self.codec_.log_penalty(part.matrix)
             found.append(surprise)
         usual, spread = self.surprise_units_
         return ((np.concatenate(found) - usual) / spread).max(1)
 
     @torch.no_grad()
-    def parents(self, X: Any, k: int = 5, **given: Any) -> tuple[np.ndarray, np.ndarray]:
+    def parents(
+        self, X: Any, k: int = 5, *, covariates: Any = None, exposure: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The ``k`` references likeliest to have produced each row: positions and probabilities."""
-        found = [self._posterior().parents(part.rows, k=k) for part in self._parts(X, given)]
+        found = [
+            self._posterior().parents(part.rows, k=k)
+            for part in self._parts(X, covariates, exposure)
+        ]
         indices, probabilities = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
         return self.references_[indices], probabilities.astype(np.float64)
 
@@ -244,29 +265,50 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
             rows = centre(decoded) if smooth else decoded.sample()
         return self._output(self.codec_.to_matrix(rows, on_grid=not smooth), exact=not smooth)
 
-    def impute(self, X: Any, **given: Any) -> Any:
+    def impute(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> Any:
         """``X`` with each gap filled by its posterior median, or its likeliest category."""
-        filled, labels = [], list(self._fitted().codec_.categories)
-        for draws in self._completions(X, given, IMPUTATIONS, None):
+        filled, categories = [], self._fitted().codec_.categories
+        for draws in self._completions(X, covariates, exposure, IMPUTATIONS, self.seed_):
             filled.append(middle := np.median(draws, 0))
-            if labels:
-                middle[:, labels] = stats.mode(draws[..., labels]).mode
-        return self._output(np.concatenate(filled), exact=True, source=self._table(X))
+            for place, known in categories.items():  # the rare ones have no one value to give
+                counts = [(draws[..., place] == k).sum(0) for k in range(max(1, len(known)))]
+                middle[:, place] = np.argmax(counts, 0)
+        return self._filled(X, np.concatenate(filled))
 
     def sample_missing(
-        self, X: Any, n_samples: int = 20, random_state: Any = None, **given: Any
+        self,
+        X: Any,
+        n_samples: int = 20,
+        random_state: Any = None,
+        *,
+        covariates: Any = None,
+        exposure: Any = None,
     ) -> Any:
         """Copies of ``X`` with gaps drawn from their posterior: one array, or DataFrames."""
         check_count("n_samples", n_samples)
-        draws = np.concatenate([*self._completions(X, given, n_samples, random_state)], 1)
-        copies = [self._output(draw, exact=True, source=self._table(X)) for draw in draws]
-        return copies if self.codec_.is_frame else np.stack(copies)
+        draws = np.concatenate(
+            [*self._completions(X, covariates, exposure, n_samples, random_state)], 1
+        )
+        copies = [self._filled(X, draw) for draw in draws]
+        return copies if isinstance(X, pd.DataFrame) else np.stack(copies)
+
+    @torch.no_grad()
+    def _surprise(self, rows: Observations) -> np.ndarray:
+        rows, own = self._observed(rows)
+        hidden = rows.x.index_fill(1, torch.as_tensor(self.codec_.counters), torch.nan)
+        return self._posterior().surprise(rows._replace(x=hidden), own).double().numpy()
+
+    def _usual_surprise(self, rows: Observations) -> np.ndarray:
+        """``(2, 2)``: the medians of the two costs, and their robust spreads of a nat or more."""
+        usual = self._surprise(rows)
+        spread = stats.median_abs_deviation(usual, scale="normal")
+        return np.array([np.median(usual, 0), np.maximum(spread, 1.0)])
 
     def _completions(
-        self, X: Any, given: dict[str, Any], count: int, random_state: Any
+        self, X: Any, covariates: Any, exposure: Any, count: int, random_state: Any
     ) -> Iterator[np.ndarray]:
-        posterior = self._fitted()._posterior(random_state)
-        for part in self._parts(X, given, copies=count):
+        posterior = Posterior(self._fitted().program_, self._generator(random_state))
+        for part in self._parts(X, covariates, exposure, copies=count):
             with torch.no_grad():
                 rows = posterior.complete(*self._observed(part.rows), count=count)
             drawn = self.codec_.to_matrix(rows, on_grid=True)
@@ -315,10 +357,10 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         matrix = self.codec_.matrix(table.toarray() if sparse.issparse(table) else table)
         return _Given(matrix, side._replace(x=self.codec_.rows(matrix)))
 
-    def _parts(self, X: Any, given: dict[str, Any], copies: int = 1) -> Iterator[_Given]:
+    def _parts(self, X: Any, covariates: Any, exposure: Any, copies: int = 1) -> Iterator[_Given]:
         """``X`` a block at a time, so that memory does not grow with it."""
         count, columns = (table := self._fitted()._table(X)).shape
-        side = self._side(**{"covariates": None, "exposure": None} | given, rows=count)
+        side = self._side(covariates, exposure, count)
         for part in blocks(count, max(1, BLOCK_ENTRIES // (columns * copies))):
             matrix, rows = self._converted(take(table, part), take_rows(side, part))
             yield _Given(matrix, self.program_.conform(*rows))
@@ -350,19 +392,26 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         """The rows as the decoder scores them, and which reference each one is."""
         own = self.program_.calibrated_prior().own(rows.x)
         if self.likelihood == "bernoulli":
-            uniform = torch.rand(rows.x.shape[1], generator=self._generator())
+            uniform = torch.rand(rows.x.shape[1], generator=self._generator(self.seed_))
             rows = rows._replace(
                 x=autoencoding.binarised(rows.x, uniform.to(rows.x).repeat(len(rows.x), 1))
             )
         return rows, own
 
-    def _output(self, matrix: np.ndarray, *, exact: bool, source: Any = None) -> Any:
+    def _output(self, matrix: np.ndarray, *, exact: bool) -> Any:
         if self.image_shape_ is not None:
             return matrix.reshape(len(matrix), *self.image_shape_)
-        return self.codec_.table(matrix, exact=exact, source=source)
+        return self.codec_.table(matrix, exact=exact)
 
-    def _posterior(self, random_state: Any = None) -> Posterior:
-        return Posterior(self.program_, self._generator(random_state))
+    def _filled(self, X: Any, matrix: np.ndarray) -> Any:
+        if self.image_shape_ is not None or sparse.issparse(X):
+            return self._output(matrix, exact=True)
+        table = X if isinstance(X, pd.DataFrame) else np.asarray(self._table(X))
+        return self.codec_.fill(table, matrix, self.columns_)
+
+    def _posterior(self) -> Posterior:
+        """With the same noise each time, so that a row always gets the same answer."""
+        return Posterior(self.program_, self._generator(self.seed_))
 
     def _generator(self, random_state: Any = None) -> torch.Generator:
         return torch.Generator().manual_seed(self._seed(random_state))

@@ -1,7 +1,7 @@
 """Tables and images to an autoencoder's rows, and back."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,24 +9,12 @@ import torch
 from torch import Tensor
 
 from pyroflow.estimators import tables
-from pyroflow.inference.gaussian import MAX_ROWS, Tails
-from pyroflow.nn.table import OUTSIDE, Schema
+from pyroflow.estimators.numbers import Number, describe
+from pyroflow.nn.table import Schema
 
-MAX_CELLS = 10_000  # a finer grid counts as continuous
-FEW_CELLS = 256
-MIN_PILE, MIN_PILE_SHARE = 10, 0.02
+OUTSIDE = math.log(1e-4)  # the score of a value just past a bound
+FEW_LEVELS = 12  # between so few, a value is impossible and not just unrounded
 _LIMIT = 1e12  # standard deviations; squares stay finite
-
-
-class _Number(NamedTuple):
-    """How one column of numbers is modelled, in its own units."""
-
-    centre: float = 0.0
-    scale: float = 1.0
-    step: float = 0.0
-    low: float = -math.inf
-    high: float = math.inf
-    heavy: bool = False
 
 
 class Codec:
@@ -69,10 +57,15 @@ class Codec:
         self.numbers, self.bits = np.flatnonzero(numeric & ~is_bit), np.flatnonzero(is_bit)
         self.order = np.concatenate([self.numbers, self.bits, np.flatnonzero(~numeric)])
         if pooled and len(self.numbers):
-            found = [self._number(matrix.ravel())] * len(self.numbers)
+            found = [describe(matrix.ravel(), self.dtypes[0], likelihood)] * len(self.numbers)
         else:
-            found = [self._number(matrix[:, place]) for place in self.numbers]
-        self.units = _Number(*np.array(found, float).reshape(-1, len(_Number._fields)).T)
+            found = [describe(matrix[:, c], self.dtypes[c], likelihood) for c in self.numbers]
+        self.units = Number(*np.array(found, float).reshape(-1, len(Number._fields)).T)
+
+    @property
+    def counters(self) -> np.ndarray:
+        """The positions in the model's rows of row numbers and regular dates."""
+        return np.flatnonzero(self.units.counts_rows)
 
     def schema(self) -> Schema:
         units = self.units
@@ -103,7 +96,8 @@ class Codec:
         rows = matrix.astype(np.float32) if not len(self.numbers) else np.empty(matrix.shape, "f")
         rest, count = self.order[len(self.numbers) :], len(self.numbers)
         if count or self.categories:
-            standard = (matrix[:, self.numbers] - self.units.centre) / self.units.scale
+            numbers = matrix[:, self.numbers].clip(self.units.low, self.units.high)
+            standard = (numbers - self.units.centre) / self.units.scale
             rows[:, :count], rows[:, count:] = standard.clip(-_LIMIT, _LIMIT), matrix[:, rest]
         if self.likelihood == "auto":
             bits = rows[:, count : count + len(self.bits)]
@@ -113,79 +107,71 @@ class Codec:
     def log_offset(self, matrix: np.ndarray) -> np.ndarray:
         """What turns the model's log density of each row into that of the data."""
         numbers, units = matrix[:, self.numbers], self.units
-        has_units = ~np.isnan(numbers) & (
-            (units.step > 0) | (numbers > units.low) & (numbers < units.high)
-        )
-        return self.log_penalty(matrix) - has_units @ np.log(units.scale)
+        is_mass = (units.step == 0) & ((numbers == units.low) | (numbers == units.high))
+        return self.log_penalty(matrix) - (~np.isnan(numbers) & ~is_mass) @ np.log(units.scale)
 
     def log_penalty(self, matrix: np.ndarray) -> np.ndarray:
-        """The cost of other values in 0/1 columns, which the model sees rounded."""
+        """The cost of values that the model makes impossible, and sees as the nearest possible."""
+        numbers, units = matrix[:, self.numbers], self.units
         bits = matrix[:, self.bits if self.likelihood == "auto" else []]
-        return OUTSIDE * (np.abs(bits - np.rint(bits.clip(0, 1))) > 0).sum(1)
+        possible = numbers.clip(units.low, units.high)
+        few = (units.high - units.low) <= FEW_LEVELS * units.step
+        possible = np.where(few, self._on_grid(possible), possible)
+        apart = np.nan_to_num(np.abs(numbers - possible))
+        each = (OUTSIDE - 2 * np.log1p(apart / units.scale)) * (apart > units.step / 20)
+        return each.sum(1) + OUTSIDE * (np.abs(bits - np.rint(bits.clip(0, 1))) > 0).sum(1)
+
+    def _on_grid(self, numbers: np.ndarray) -> np.ndarray:
+        step = np.where(self.units.step > 0, self.units.step, 1)
+        snapped = self.units.centre + np.rint((numbers - self.units.centre) / step) * step
+        per_unit = np.rint(1 / step)  # dividing by it gives 6.3, and not 6.300000000000001
+        with np.errstate(invalid="ignore"):
+            tidy = np.rint(snapped * per_unit) / per_unit
+        snapped = np.where(np.abs(tidy - snapped) < 1e-3 * step, tidy, snapped)
+        return np.where(self.units.step > 0, snapped, numbers)
 
     def to_matrix(self, rows: Tensor, *, on_grid: bool) -> np.ndarray:
         values, units, schema = rows.double().numpy(force=True), self.units, self.schema()
         standard = values[..., : len(self.numbers)]
         numbers = units.centre + units.scale * standard
-        if on_grid:
-            cells = np.rint((numbers - units.centre) / np.where(units.step > 0, units.step, 1))
-            numbers = np.where(units.step > 0, units.centre + cells * units.step, numbers)
+        numbers = self._on_grid(numbers) if on_grid else numbers
         numbers = np.where(standard <= schema.low.numpy(), units.low, numbers)
         numbers = np.where(standard >= schema.high.numpy(), units.high, numbers)
         joined = np.concatenate([numbers, values[..., len(self.numbers) :]], -1)
         return joined[..., self.order.argsort()]
 
-    def table(self, matrix: np.ndarray, *, exact: bool, source: Any = None) -> Any:
-        """In the form of the training data. ``source`` gives the index, and its own categories.
-
-        With ``exact``, whole numbers and booleans get their dtype back.
-        """
-        if not self.is_frame and set(self.kinds) == {"number"}:
-            return matrix
-        given = None if source is None else pd.DataFrame(source)
-        columns = {}
-        for place, (values, dtype) in enumerate(zip(matrix.T, self.dtypes, strict=True)):
-            if (known := self.categories.get(place)) is None:
-                columns[place] = _restored(values, self.kinds[place], dtype, exact)
-                continue
-            column = pd.Series([*known, None], dtype=object).take(values.astype(int)).to_numpy()
-            if given is not None:
-                own = given.iloc[:, place]
-                column = np.where(own.isna(), column, own.astype(object))
-            fits = isinstance(dtype, pd.CategoricalDtype) and set(
-                pd.Series(column).dropna()
-            ) <= set(dtype.categories)
-            columns[place] = pd.Series(column, dtype=dtype if fits else None)
+    def table(self, matrix: np.ndarray, *, exact: bool) -> Any:
+        """In the form of the training data. If ``exact``, integers and booleans stay such."""
+        if not self.is_frame and not any(map(len, self.categories.values())):
+            return np.where([kind == "text" for kind in self.kinds], np.nan, matrix)
+        columns = {
+            place: self._column(place, values, exact) for place, values in enumerate(matrix.T)
+        }
         table = pd.DataFrame(columns).set_axis(self.names, axis=1)
-        table = table if given is None else table.set_axis(given.index)
         return table if self.is_frame else table.to_numpy()
 
-    def _number(self, values: np.ndarray) -> _Number:
-        if self.likelihood == "counts":
-            return _Number()
-        if not len(values := values[~np.isnan(values)]):
-            raise ValueError("X holds nothing but gaps. Pass some values.")
-        sample = (
-            values[torch.randint(len(values), (MAX_ROWS,))] if len(values) > MAX_ROWS else values
-        )
-        tails = Tails(torch.tensor(sample)[:, None])
-        plain = _Number(float(tails.centre), float(tails.width), heavy=bool(tails.heavy))
-        if self.likelihood != "auto":
-            return plain
-        low, high = values.min(), values.max()
-        if low == high:
-            return plain._replace(low=low, high=high)
-        step, pile = _grid_step(sample), max(MIN_PILE, MIN_PILE_SHARE * len(values))
-        at_low, at_high = (values == low).sum(), (values == high).sum()
-        number = plain._replace(
-            step=step,
-            centre=low + round((plain.centre - low) / step) * step if step else plain.centre,
-            low=low if at_low >= pile or (low == 0 and at_low > 1) else -math.inf,
-            high=high if at_high >= pile else math.inf,
-        )
-        if step and (high - low) / step < FEW_CELLS:  # mostly one value, its spread says little
-            return number._replace(scale=max(plain.scale, (high - low) / 6), heavy=False)
-        return number
+    def fill(self, X: Any, matrix: np.ndarray, names: list[Any]) -> Any:
+        """A copy of ``X`` with the entries of ``matrix`` in its gaps, and all else as it was.
+
+        ``names`` are the fitted columns' names, if they had any.
+        """
+        if not isinstance(X, pd.DataFrame):
+            return np.where(pd.isna(X), np.asarray(self.table(matrix, exact=True)), X)
+        X = X.copy()
+        for place, at in enumerate(X.columns.get_indexer(names) if names else range(X.shape[1])):
+            if (own := X.iloc[:, at]).hasnans:
+                new = self._column(place, matrix[:, place], True).astype(object).set_axis(X.index)
+                merged = own.astype(object).where(own.notna().to_numpy(), new.to_numpy())
+                same = own.dtype == self.dtypes[place]
+                X.isetitem(at, merged.astype(own.dtype) if same else merged.infer_objects())
+        return X
+
+    def _column(self, place: int, values: np.ndarray, exact: bool) -> pd.Series:
+        dtype = self.dtypes[place]
+        if (known := self.categories.get(place)) is None:
+            return _restored(values, self.kinds[place], dtype, exact)
+        column = pd.Series([*known, None], dtype=object).take(values.astype(int)).to_numpy()
+        return pd.Series(column, dtype=dtype if isinstance(dtype, pd.CategoricalDtype) else None)
 
     def _check(self, matrix: np.ndarray) -> None:
         rules = {
@@ -213,26 +199,10 @@ def _categories(column: pd.Series) -> pd.Series:
     return values[~values.index.duplicated()].loc[frequent.index]
 
 
-def _grid_step(values: np.ndarray) -> float:
-    """The spacing of the grid that rounded values lie on, or 0."""
-    levels = np.unique(values)
-    if len(levels) < 2:
-        return 0.0
-    extent, whole = levels[-1] - levels[0], (levels % 1 == 0).all()
-    smallest = np.diff(levels).min()
-    evident = len(levels) < len(values) or len(levels) >= 8  # a few may line up by chance
-    for guess in [smallest] * evident + [1.0] * bool(whole):
-        if (cells := round(min(extent / guess, 2 * MAX_CELLS))) <= MAX_CELLS:
-            places = (levels - levels[0]) / extent * cells
-            if np.abs(places - np.rint(places)).max() < 0.02:
-                return extent / cells
-    return 0.0
-
-
 def _restored(values: np.ndarray, kind: str, dtype: Any, exact: bool) -> pd.Series:
     column = pd.Series(values)
     if kind == "date":
-        dates = pd.to_datetime(column.round(6 if (values % 1).any() else 0) * 1e6, unit="us")
+        dates = pd.Series(np.rint(values * 1e6).astype(np.int64).view("datetime64[us]"))
         if isinstance(dtype, pd.PeriodDtype):
             return dates.dt.to_period(dtype.freq)
         zone = getattr(dtype, "tz", None)

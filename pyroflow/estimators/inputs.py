@@ -104,7 +104,7 @@ class Columns(Inputs):
         chosen = _sample(rows, self.size)
         sample = self._matrix(take(X, chosen))
         keep = low < high
-        counters = [c for c in np.flatnonzero(whole & keep) if _counts_rows(sample[:, c], rows)]
+        counters = [c for c in np.flatnonzero(whole & keep) if counts_rows(sample[:, c], rows)]
         for column in {*counters, *(self.table.dates if self.table else ())}:
             others = keep & (np.arange(self.size) != column)
             if keep[column] and others.any():
@@ -138,22 +138,32 @@ class Columns(Inputs):
 
 
 class Covariates:
-    """A table or one column of covariates, as standardised numbers and 0/1 columns."""
+    """A table, one column or one row of covariates, as standardised numbers and 0/1 columns."""
 
     def __init__(self, covariates: Any) -> None:
-        table = pd.DataFrame(_dense(covariates))
+        table = self._table(covariates)
         self.names, self.table = list(table.columns), TableEncoder().fit(table)
         matrix = torch.tensor(self.table.transform(table))
         self.scaling = _Scaling(matrix, matrix.amax(0) - matrix.amin(0) + (matrix.std(0) == 0))
 
     def __call__(self, covariates: Any) -> Tensor:
-        table = pd.DataFrame(_dense(covariates))
-        if hasattr(covariates, "columns") and set(self.names) <= set(table.columns):
-            table = table[self.names]
-        elif table.shape[1] != len(self.names) or hasattr(covariates, "columns"):
+        table = self._table(covariates)
+        named = isinstance(covariates, dict) or hasattr(covariates, "columns")
+        if not (set(self.names) <= set(table) if named else table.shape[1] == len(self.names)):
             raise ValueError(f"covariates has columns {list(table.columns)}. Pass {self.names}.")
-        scaled, _ = self.scaling(torch.tensor(self.table.transform(table)))
-        return scaled.clamp(-_LIMIT, _LIMIT).float()
+        matrix = self.table.transform(table[self.names] if named else table, keep_unknown=True)
+        if (unknown := np.isnan(matrix).any(1)).any():
+            raise ValueError(
+                f"covariates has {table.iloc[unknown.argmax()].tolist()}, with a category or gap "
+                "that training had none of. Pass values like those of training."
+            )
+        return self.scaling(torch.tensor(matrix))[0].clamp(-_LIMIT, _LIMIT).float()
+
+    def _table(self, covariates: Any) -> pd.DataFrame:
+        one_row = isinstance(covariates, dict) and not any(map(np.ndim, covariates.values()))
+        return pd.DataFrame(
+            [covariates] if one_row or np.isscalar(covariates) else _dense(covariates)
+        )
 
 
 class _Scaling:
@@ -191,7 +201,7 @@ def _sample(rows: int, size: int) -> np.ndarray:
     return torch.randperm(rows)[: min(MAX_ROWS, max(200, BLOCK_ENTRIES // size))].numpy()
 
 
-def _counts_rows(column: np.ndarray, rows: int) -> bool:
+def counts_rows(column: np.ndarray, rows: int) -> bool:
     """Whether these integers, a sample of ``rows``, all differ and lie nearly on a regular grid."""
     steps = np.diff(np.sort(column))
     return bool(steps.all() and steps.sum() < 4 * rows * steps.min())

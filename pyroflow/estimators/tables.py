@@ -153,7 +153,7 @@ def as_numbers(name: Any, column: pd.Series) -> np.ndarray:
     elif pd.api.types.infer_dtype(column, skipna=True) in _TIMES:
         column = pd.to_datetime(column, utc=True)
     if column.dtype.kind == "M":
-        column = column - pd.Timestamp(0, tz=column.dt.tz)
+        column = column - pd.Timestamp(0, tz=column.dt.tz).as_unit(column.dt.unit)
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
     try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from pyro.distributions.util import broadcast_shape
+from pyro.ops.provenance import get_provenance, track_provenance
 from torch import Tensor
 
 from pyroflow.checks import check_trailing
@@ -40,7 +41,8 @@ class FlowDistribution(TorchDistribution):
         self._drawn: tuple[Tensor, Tensor] | None = None
         self._context_batch = torch.Size()
         if context is not None:
-            self._context_batch = context.shape[: context.dim() - len(flow.context_shape or ())]
+            dims = context.dim() - len(flow.context_shape or ())
+            self._context_batch = torch.Size(context.shape[:dims])  # render_model gives a tuple
         super().__init__(self._context_batch, torch.Size(flow.space.shape), validate_args=False)
 
     @constraints.dependent_property
@@ -85,7 +87,9 @@ class FlowDistribution(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         if self._drawn is not None and value is self._drawn[0]:
             return self._drawn[1]
-        return self._carry_density(self._to_state("value", value, self.time), forward=False)[1]
+        _, log_prob = self._carry_density(self._to_state("value", value, self.time), forward=False)
+        # The solver drops the record from which pyro.render_model draws its arrows.
+        return track_provenance(log_prob, get_provenance(self.context))
 
     def transport(self, x: Tensor, start: float, end: float) -> Tensor:
         """Where points that are at ``x`` at time ``start`` are at time ``end``."""

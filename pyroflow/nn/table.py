@@ -1,6 +1,5 @@
 """Rows that mix numbers, 0/1 columns and categories: their likelihood, and a network's view."""
 
-import math
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -13,7 +12,6 @@ from pyroflow.module import Module
 from pyroflow.nn.standardizer import Standardizer, compress, expand, log_stretch
 
 MIN_SCALE = 0.003
-OUTSIDE = math.log(1e-4)  # the score of a value just past an edge
 _LIMIT = 30.0  # standard deviations; no network is trained on inputs further out
 
 
@@ -165,19 +163,17 @@ class Entries(TorchDistribution):
 
     def _number_log_prob(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
         schema = self.schema
-        inside = x.clamp(schema.low, schema.high)
-        ends = (compress(inside + side * schema.step, schema.heavy) for side in (-0.5, 0.5))
-        lower, upper = ends
+        lower, upper = (compress(x + side * schema.step, schema.heavy) for side in (-0.5, 0.5))
+        slope = (-log_stretch(lower.abs().maximum(upper.abs()), schema.heavy)).exp()
+        width = (upper - lower).maximum(schema.step * slope)  # far out, the difference rounds to 0
         # A cell's mass is P(above its lower end) P(below its upper end) (1 - exp(-width / scale)).
         above, below = logsigmoid((loc - lower) / scale), logsigmoid((upper - loc) / scale)
         on_grid = schema.step > 0
-        cell = (-((lower - upper).where(on_grid, -1) / scale).expm1()).log()
+        cell = (-(-width.where(on_grid, 1) / scale).expm1()).log()
         cell = cell.where(on_grid, -scale.log() - log_stretch(lower, schema.heavy))
         at_low, at_high = x <= schema.low + schema.step / 4, x >= schema.high - schema.step / 4
         log_prob = above * ~at_low + below * ~at_high + cell * ~(at_low | at_high)
-        beyond = (x - inside).abs()
-        penalty = (OUTSIDE - 2 * beyond.log1p()) * (beyond > schema.step / 2 + 1e-5)
-        return log_prob + (penalty - schema.step.where(on_grid, 1).log())
+        return log_prob - schema.step.where(on_grid, 1).log()
 
 
 def _categorical(logits: Tensor) -> dist.Categorical:

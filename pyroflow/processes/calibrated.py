@@ -13,7 +13,7 @@ from pyroflow.processes.kernels import DEFAULT_WIDTHS, Codes, Kernels, fit_width
 from pyroflow.rows import row_keys, take_rows
 
 HELD_OUT_ROWS = 250
-SHORTLIST = 64
+SHORTLIST_ENTRIES = 2560  # components times dimensions; in few dimensions, many overlap a row
 _FOLDS = 10
 
 
@@ -63,11 +63,18 @@ class CalibratedPrior:
     def mixture(self) -> Kernels:
         return self.kernels.marginal(self.dims)
 
+    @property
+    def listed(self) -> int:
+        """How many components stand in for all, for one row."""
+        return min(len(self.kernels), max(64, SHORTLIST_ENTRIES // self.kernels.pool.shape[1]))
+
     def own(self, x: Tensor) -> Tensor:
         """For each row, the position of the one reference that equals it; -1 for none or many."""
         (keys, order), wanted = self.keys, row_keys(x)
         first, after = (torch.searchsorted(keys, wanted, side=side) for side in ("left", "right"))
-        single = (after - first == 1) & (len(keys) > 1)
+        # Where references often repeat, an equal row is a coincidence.
+        distinct = len(keys) > 1 and len(keys.unique_consecutive()) > 0.9 * len(keys)
+        single = (after - first == 1) & distinct
         return order[first.clamp(max=len(keys) - 1)].where(single, -1).to(x.device)
 
     def split(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +87,7 @@ class CalibratedPrior:
         """The log density at ``(N, S, W)``, which lie around ``codes``; unbiased as a density."""
         mixture, dims = self.mixture, self.dims
         listed = mixture.shortlist(
-            codes.loc[:, dims], codes.variance[:, dims], gumbel, SHORTLIST, own
+            codes.loc[:, dims], codes.variance[:, dims], gumbel, self.listed, own
         )
         total = mixture.log_prob(points[..., dims], listed)
         return total + self.learned.log_prob(self.split(points)[0]) if self.uses_learned else total

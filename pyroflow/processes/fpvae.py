@@ -232,8 +232,8 @@ class FPVAE(ReferenceProcess):
                 edges = Edges(u, diagonal_normal(reference.u).sample(), self._bandwidth()).sample()
                 z = ParentsMixture(edges, self._messages(reference.z)).sample()
             given = self.conform(None, covariates, exposure)
-            if given.rows(size) not in (1, size):
-                raise ValueError(f"size is {size}. Pass covariates for one row, or for that many.")
+            if given.rows(size) != size:
+                raise ValueError(f"size is {size}, but there are covariates for more rows.")
             return self.decode(u, z, given)
 
     def calibrate(

@@ -131,7 +131,7 @@ class Kernels:
         usual = (variance + total.mean(0)).log() / 2
         by_theirs = graphs.pairwise_normal_log_prob(loc, means, total.log() / 2)
         by_ours = graphs.pairwise_normal_log_prob(means, loc, usual).T
-        scores = by_theirs.log_softmax(1).maximum(by_ours.log_softmax(1))
+        scores = by_theirs.log_softmax(1).maximum((by_ours / 2).log_softmax(1))
         listed = loc.new_full((len(loc), 1), len(self))
         if own is not None:
             scores = scores.masked_fill(own[:, None] == torch.arange(len(self)).to(own), -math.inf)

@@ -37,8 +37,11 @@ class Observations(NamedTuple):
         return self.x / self.exposure.view(-1, *[1] * (self.x.dim() - 1))
 
     def rows(self, size: int) -> int:
-        """The number of rows, or ``size`` if no part says."""
-        return check_count("size", size) if self.packed is None else count_rows("x", self.packed)
+        """The number of rows; without x, ``size`` for no covariates or those of one row."""
+        given = 1 if self.packed is None else count_rows("x", self.packed)
+        if self.x is None and check_count("size", size) > 1 and given not in (1, size):
+            raise ValueError(f"size is {size}. Pass covariates for one row, or for that many.")
+        return size if self.x is None and given == 1 else given
 
     def check_takes_exposure(self, decoder: nn.Module) -> None:
         if "exposure" not in inspect.signature(decoder.forward).parameters:
@@ -73,4 +76,6 @@ def check_matching(covariates: Rows, exposure: Rows, references: Observations) -
     for name, part in ("covariates", covariates), ("exposure", exposure):
         if (part is None) != (getattr(references, name) is None):
             state, remedy = ("with", "Pass that") if part is None else ("without", "Leave that out")
-            raise ValueError(f"This model was built {state} {name}. {remedy}.")
+            raise ValueError(
+                f"This model was built {state} {name}. {remedy} for all rows and examples."
+            )

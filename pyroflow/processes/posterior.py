@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pyroflow.modes import predicting, seeded
-from pyroflow.processes.calibrated import SHORTLIST
 from pyroflow.processes.kernels import Codes, gumbel_noise
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.process import Parents
@@ -85,7 +84,11 @@ class Posterior:
         return scores
 
     def surprise(self, rows: Observations, own: Tensor | None = None) -> Tensor:
-        """``(N, 2)``: the mean cost of a row's latents, and of the row given them."""
+        """``(N, 2)``: the mean cost of a row's latents, and of the row given them.
+
+        Gaps are first filled by their medians, so that all rows have as many entries to pay for.
+        """
+        rows = rows._replace(x=self.complete(rows, own, count=15).median(0).values)
         costs = self.gumbel.new_empty(len(rows.x), 2)
         for draws in self.draws(rows, 16, own):
             costs[draws.positions] = torch.stack([draws.cost.mean(1), -draws.fit.mean(1)], 1)
@@ -116,7 +119,9 @@ class Posterior:
         for group, proposals in (~holed, 1), (holed, _PROPOSALS):
             each = 4 * math.ceil(count / proposals / 4)
             shared = noise[: proposals * each].view(proposals, each, size).to(self.gumbel)
-            entries = max(count * max(width, SHORTLIST), (proposals > 1) * DONOR_POOL * width)
+            entries = max(
+                count * max(width, self.prior.listed), (proposals > 1) * DONOR_POOL * width
+            )
             most = max(1, min(BLOCK_ROWS * 2 // (proposals + 1), 4 * BLOCK_ENTRIES // entries))
             for positions in group.nonzero()[:, 0].split(most) if group.any() else ():
                 block = take_rows(rows, positions)
@@ -175,7 +180,7 @@ class Posterior:
             codes, left_out = self.vae.codes(take_rows(rows, part)), self.prior.own(rows.x[part])
             loc, variance = codes.loc[:, dims], codes.variance[:, dims]
             indices, weights = mixture.shortlist(
-                loc, variance, self.gumbel, k + SHORTLIST, left_out
+                loc, variance, self.gumbel, k + self.prior.listed, left_out
             )
             terms = mixture.log_terms(loc[:, None], indices)[:, 0]
             # The sum stands for all the references, and each term for its own alone.
