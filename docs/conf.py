@@ -22,7 +22,7 @@ nb_execution_raise_on_error = nb_execution_show_tb = nb_merge_streams = True
 
 def setup(app):
     def skip(app, what, name, member, skipped, options):
-        """scikit-learn's generated methods refer to its own manual."""
-        return skipped or name.endswith("_request") or name == "set_output" or None
+        """scikit-learn's own methods refer to its own manual."""
+        return (getattr(member, "__module__", None) or "").startswith("sklearn") or None
 
     app.connect("autodoc-skip-member", skip)

@@ -9,7 +9,9 @@ import pyro.distributions as dist
 import pytest
 import torch
 from examples import GaussianField, small_fnp
+from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
 from scipy import stats
+from torch.utils.data import DataLoader, TensorDataset
 
 import pyroflow as pf
 
@@ -51,6 +53,7 @@ def test_a_true_model_passes_with_the_scores_that_theory_gives():
         (lambda x: dist.Normal(2 * x, 0.3), "coverage of 90% intervals", "too narrow"),
         (lambda x: dist.Normal(2 * x, 0.9), "coverage of 50% intervals", "too wide"),
         (lambda x: dist.Normal(2 * x + 0.15, 0.5), "PIT distance from uniform", "biased"),
+        (lambda x: dist.Normal(0 * x, 2.06), "skill by CRPS", "gain nothing"),
         (lambda x: dist.Normal(-x, 3), "CRPS", "does better"),
         (lambda x: dist.Normal(2 * x, 0.05), "log density", "does better"),
         (lambda x: dist.Uniform(x - 2, x + 2, validate_args=False), "log density", "impossible"),
@@ -69,6 +72,58 @@ def test_counts_are_not_taken_for_miscalibrated():
 
     assert not report_on(counts, counts).problems
     assert report_on(lambda x: dist.Poisson(x.exp()), counts).problems
+
+
+def test_many_close_classes_and_unwrapped_angles_raise_no_false_alarm():
+    def close(x):
+        return dist.Categorical(logits=0.1 * (x[:, None] * torch.arange(10.0)).sin())
+
+    assert report_on(close, close, 1000).table.ok["calibration error"]
+    x = torch.randn(300)
+    y = dist.VonMises(x, 3.0).sample() % (2 * np.pi)
+    assert not pf.diagnose(observing(lambda x: dist.VonMises(x, 3.0)), x, y, parallel=True).problems
+
+
+@pytest.mark.parametrize("likelihood", [normal, lambda x: dist.Bernoulli(logits=3 * x)])
+def test_masked_rows_count_for_nothing(likelihood):
+    x = torch.randn(600)
+    y = likelihood(x).sample() * (x < 0.5)
+    masked = observing(lambda x: likelihood(x).mask(x < 0.5))
+    report = pf.diagnose(masked, x, y, parallel=True)
+    assert not report.problems
+    assert report.table.value["log density"] == pytest.approx(
+        likelihood(x).log_prob(y)[x < 0.5].mean()
+    )
+
+
+def test_every_batch_of_a_loader_is_checked():
+    x = torch.randn(600)
+    loader = DataLoader(TensorDataset(x, normal(x).sample()), batch_size=16, shuffle=True)
+    assert pf.diagnose(
+        observing(lambda x: dist.Normal(2 * x, 0.35)), loader, parallel=True
+    ).problems
+
+
+def test_comparisons_that_would_mislead_warn_or_are_refused():
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0, 1))
+        with pyro.plate("data", len(y)):
+            z = pyro.sample("z", dist.Normal(mean[..., None], 1).expand([len(y), 8]).to_event(1))
+            pyro.sample("y", dist.Normal(z, 0.2).to_event(1), obs=y)
+
+    y, guides = (
+        torch.randn(20, 8),
+        [AutoNormal(model), AutoNormal(model), AutoNormalMessenger(model)],
+    )
+    with pytest.warns(RuntimeWarning, match="'unguided' are far too low"):
+        pf.compare({"unguided": model}, y, num_samples=30)
+    assert "latent sites with no guide" in pf.diagnose(model, y, num_samples=30).problems
+    for guide in guides:
+        guide(y)
+    with pytest.raises(ValueError, match="share the parameter"):
+        pf.compare({"a": (model, guides[0]), "b": (model, guides[1])}, y)
+    with pytest.raises(ValueError, match="belong to the training rows"):
+        pf.compare({"a": (model, guides[2])}, y)
 
 
 def test_one_bad_column_among_many_is_found():
@@ -145,7 +200,7 @@ def test_an_estimator_passes_on_rows_like_its_own_and_fails_on_others():
     X = rng.normal(size=(500, 2))
     y = X[:, 0] + 0.3 * rng.normal(size=500)
     model = pf.FNPRegressor(max_steps=60, random_state=0).fit(X[:300], y[:300])
-    assert not pf.diagnose(model, X[300:], y[300:]).problems
+    assert not pf.diagnose(model, torch.tensor(X[300:]), torch.tensor(y[300:])).problems
     assert "rows with no parent" in pf.diagnose(model, X[300:] + 9, y[300:]).problems
     assert "rows that are references" in pf.diagnose(model, X[:300], y[:300]).problems
     with pytest.raises(ValueError, match="needs y"):

@@ -8,8 +8,9 @@ import pyro.distributions as dist
 import pytest
 import torch
 from examples import assert_mean, small_fnp
-from pyro.infer import MCMC, NUTS
+from pyro.infer import HMC, MCMC, NUTS
 from pyro.infer.autoguide import AutoNormal
+from pyro.infer.reparam import LocScaleReparam
 
 import pyroflow as pf
 
@@ -122,3 +123,22 @@ def test_an_mcmc_run_gives_the_conjugate_posterior_and_a_likelihood_for_loo(tmp_
     new = y.sum() / 10 + torch.randn(100)
     assert not pf.diagnose(run, new).problems
     assert pf.diagnose(run, new + 1.5).problems
+
+
+def test_a_run_on_new_rows_redraws_their_latents_and_keeps_its_keywords():
+    @pyro.poutine.reparam(config={"z": LocScaleReparam(0.0)})
+    def model(y, noise=10.0):
+        mean = pyro.sample("mean", dist.Normal(0, 1))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(mean, 1)), noise), obs=y)
+
+    y = torch.randn(20)
+    stuck = HMC(model, step_size=9.0, num_steps=1, adapt_step_size=False, adapt_mass_matrix=False)
+    run = MCMC(stuck, 40, 0, disable_progbar=True)
+    run.run(y, noise=0.1)
+    own, new = pf.to_arviz(run, num_samples=2), pf.to_arviz(run, y, num_samples=2)
+    assert "z" in own.posterior
+    assert list(own.log_likelihood.data_vars) == list(new.observed_data.data_vars) == ["y"]
+    assert own.posterior_predictive["y"].std("draw").mean() == pytest.approx(0.1, abs=0.02)
+    assert new.posterior_predictive["y"].std("draw").mean() == pytest.approx(1, abs=0.15)
+    assert {"split R-hat", "divergent draws"} <= set(pf.diagnose(run, y, num_samples=30).problems)

@@ -62,7 +62,7 @@ print(X_train.iloc[parents[0]].assign(probability=probabilities[0].round(2)))
 # ## Novelty
 #
 # Suppose that a clinic sends cholesterol in mmol/L, where the training rows had mg/dL. Every one
-# of those rows passes a threshold that few ordinary rows do, and the report says not to trust them.
+# of those rows is flagged, where few ordinary rows are, and the report says not to trust them.
 
 # %%
 other_units = X_test.assign(**{name: X_test[name] / 38.67 for name in ("s1", "s2", "s3")})

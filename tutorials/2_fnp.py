@@ -162,9 +162,10 @@ X = torch.linspace(-2, 2, 400)[:, None]
 Y = torch.sin(3 * X[:, 0]) + 0.1 * torch.randn(400)
 
 X, Y = torch.as_tensor(X).float(), torch.as_tensor(Y).float()
-X = pf.nn.Standardizer(X.shape[1]).observe(X)(X)
 train, held_out, test = torch.randperm(len(X)).tensor_split([len(X) * 3 // 5, len(X) * 4 // 5])
-encoder, likelihood = pf.nn.PeriodicMLP(X.shape[1]), pf.Numbers(context=48)
+X = pf.nn.Standardizer(X.shape[1]).observe(X[train])(X)
+encoder = pf.nn.PeriodicMLP(X.shape[1], hidden=(48, 48, 48))
+likelihood = pf.Numbers(context=48)  # the width of the encoder's last layer
 program = pf.ResidualFNP(encoder, likelihood, X[train], Y[train], num_data=len(train))
 
 adam = pyro.optim.ClippedAdam({"lr": 0.01, "lrd": 0.995})

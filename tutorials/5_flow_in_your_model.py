@@ -67,8 +67,8 @@ for vae in models.values():
 # %% [markdown]
 # ## Everything else uses the model itself
 #
-# Without `pf.matching`, a flow has its exact density and samples by its ODE. So `Predictive`, NUTS
-# and importance sampling are right.
+# Without `pf.matching`, a flow has its exact density and samples by its ODE. So `Predictive`
+# works, and so does the importance sampling in `pf.compare`.
 
 # %%
 _, axes = plt.subplots(1, 3, figsize=(10, 3.2), sharex=True, sharey=True, layout="constrained")

@@ -73,7 +73,8 @@ assert weighted.pareto_k < 0.7
 # ## Check it for all patients
 #
 # Simulation-based calibration draws new latents and data. If the guide is the posterior, the true
-# latents rank uniformly among its draws. This needs no likelihood.
+# latents rank uniformly among its draws. A guide that ignored the data would pass that too, so the
+# report also ranks the joint density, and shows how much narrower than the prior the draws are.
 
 # %%
 print(report := pf.simulation_calibration(guide))

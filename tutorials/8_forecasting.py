@@ -45,13 +45,13 @@ y = (series - usual)[month]
 class LastState(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gru = nn.GRU(3, 24, batch_first=True)
+        self.gru = nn.GRU(3, 20, batch_first=True)
 
     def forward(self, windows):
         return self.gru(windows)[1][0]
 
 
-likelihood = pf.Numbers(context=24)
+likelihood = pf.Numbers(context=20)  # the width of the GRU
 fnp = pf.ResidualFNP(LastState(), likelihood, x[train], y[train], num_data=int(train.sum()))
 validation = x[held_out], y[held_out]
 options = {"epochs": 60, "learning_rate": 0.01, "validate_every": 2, "progress": False}
@@ -80,12 +80,12 @@ ax.legend(ncols=2, loc="upper right")
 
 # %% [markdown]
 # Check the intervals on the latest years, as a series drifts. These were set to hold 90% of the
-# 1990s, but hold only about 80% of the noisier 2000s. A random split would have hidden that. In
-# use, calibrate again as new months come in.
+# 1990s, but hold only about 80% of the noisier 2000s. In use,
+# calibrate again as new months come in.
 
 # %%
 report = pf.diagnose(fnp, x[test], y[test])
-print(report.table.loc[["CRPS", "coverage of 90% intervals"], ["value", "error"]])
+print(report)
 assert 0.7 < report.table.value["coverage of 90% intervals"] < 0.88
 
 # %% [markdown]

@@ -3,7 +3,7 @@
 #
 # An angle of $\pi$ is an angle of $-\pi$, which a flat model does not know. Give `pf.Flow` a
 # manifold in place of a size: its paths are then geodesics, and its samples stay on the manifold.
-# Each example has a known density to check against.
+# The first two examples have a known density to check against.
 
 # %%
 import math

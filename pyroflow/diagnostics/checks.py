@@ -8,9 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import scoringrules
 import torch
+from pyro.infer import MCMC
+from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from scipy import stats
 from torch import Tensor
 
+from pyroflow.diagnostics.chains import divergences
 from pyroflow.diagnostics.subjects import Moments
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.solver import Solver, SolverError
@@ -54,7 +57,18 @@ def score(name: str, values: np.ndarray, excess: np.ndarray | None) -> Check:
     return Check(name, value, error, gap <= SIGMAS * gap_error + MATERIAL, advice)
 
 
-def crps(name: str, observed: np.ndarray, draws: np.ndarray) -> Check:
+def loss_and_skill(
+    name: str, ours: np.ndarray, marginal: np.ndarray, unit: float, supervised: bool
+) -> Iterator[Check]:
+    """A score's mean in its ``unit``, and the share of the marginal's that the model removes."""
+    yield score(name, ours * unit, ours - marginal)
+    if supervised and marginal.any():
+        skill, error = mean_and_error((marginal - ours) / marginal.mean())
+        advice = "The predictions gain nothing from X. Train longer, or find inputs that bear on y."
+        yield Check(f"skill by {name}", skill, error, skill > 0.02, advice)
+
+
+def crps(name: str, observed: np.ndarray, draws: np.ndarray, supervised: bool) -> Iterator[Check]:
     """For ``(N, D)`` and ``(S, N, D)``. Several columns are each measured in their own spread."""
     present = ~np.isnan(observed)
     spread = np.ma.masked_invalid(observed).std(0).filled(0)
@@ -63,25 +77,26 @@ def crps(name: str, observed: np.ndarray, draws: np.ndarray) -> Check:
     others = np.stack([np.roll(filled, shift, 0) for shift in range(1, min(len(filled), 200))], -1)
     ours, marginal = (
         (scoringrules.crps_ensemble(filled, forecast, estimator="pwm") * present / spread).sum(1)
-        / present.sum(1).clip(1)
+        / present.sum(1)
         for forecast in (np.moveaxis(draws, 0, -1), others)
     )
-    if observed.shape[1] == 1:
-        return score(name, ours * spread, ours - marginal)
-    return score(f"{name}, in standard deviations", ours, ours - marginal)
+    if len(spread) == 1:
+        return loss_and_skill(name, ours, marginal, spread[0], supervised)
+    return loss_and_skill(f"standardised {name}", ours, marginal, 1, supervised)
 
 
-def marginal_log_density(observed: np.ndarray, classes: int | None) -> np.ndarray | None:
+def marginal_log_density(observed: np.ndarray, labels: bool) -> np.ndarray | None:
     """Of the class frequencies, or of one Normal for untied numbers: what ignores the inputs."""
-    if classes:
-        labels = observed.astype(int).ravel()
-        return np.log(
-            (np.bincount(labels, minlength=classes) + 0.5)[labels] / (len(labels) + classes / 2)
-        )
-    if observed.size != len(observed) or len(np.unique(observed)) < 0.9 * len(observed):
+    values, inverse, counts = np.unique(observed, return_inverse=True, return_counts=True)
+    if labels:
+        return np.log(counts[inverse] / len(observed))
+    if (
+        observed.size != len(observed)
+        or len(values) < 0.9 * len(observed)
+        or not (values % 1).any()
+    ):
         return None
-    whole = (observed % 1 == 0).all() or np.isnan(observed).any()
-    return None if whole else stats.norm.logpdf(observed, observed.mean(), observed.std()).ravel()
+    return stats.norm.logpdf(observed, observed.mean(), observed.std()).ravel()
 
 
 def pit(observed: np.ndarray, draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -126,13 +141,13 @@ def uniformity(name: str, ranks: np.ndarray, advice: str, others: int = 1) -> Ch
 
 
 def reliability(
-    suffix: str, labels: np.ndarray, probabilities: np.ndarray, rng: np.random.Generator
+    suffix: str, labels: np.ndarray, probabilities: np.ndarray, supervised: bool
 ) -> Iterator[Check]:
     """The Brier score, and the gap between confidence and accuracy against its size by chance."""
     hot = np.eye(probabilities.shape[1])[labels]
     ours, marginal = (np.square(hot - p).sum(1) for p in (probabilities, hot.mean(0)))
-    yield score(f"Brier score{suffix}", ours, ours - marginal)
-    confidence = probabilities.max(1)
+    yield from loss_and_skill(f"Brier score{suffix}", ours, marginal, 1, supervised)
+    confidence, rng = probabilities.max(1), np.random.default_rng(0)
     bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
 
     def gap(correct: np.ndarray) -> float:
@@ -198,3 +213,25 @@ def solver(flows: list[FlowDistribution]) -> Check:
             worst = math.inf
     advice = "Set flow.solver = pf.Solver(tolerance=1e-5), or give a fixed grid more steps."
     return Check("solver error, in nats", worst, ok=worst < 0.05, advice=advice)
+
+
+def chain(run: MCMC) -> Iterator[Check]:
+    """Whether an MCMC run has converged, by its worst entry."""
+    draws = torch.cat(
+        [v.reshape(*v.shape[:2], -1) for v in run.get_samples(None, True).values()], 2
+    )
+    r_hat = float(split_gelman_rubin(draws).nan_to_num(math.inf).max())
+    size = float(effective_sample_size(draws).nan_to_num(0).min())
+    advice = "The chain has not mixed. Run it for longer, or reparametrise the model."
+    yield Check("split R-hat", r_hat, ok=r_hat < 1.1, advice=advice)
+    yield Check("effective draws", size, ok=size >= 30, advice=advice)
+    if (diverging := divergences(run)) is not None:
+        advice = "Raise target_accept_prob, or reparametrise the model."
+        yield Check(
+            "divergent draws", diverging.mean(), ok=bool(diverging.mean() < 0.01), advice=advice
+        )
+
+
+def guided(missing: list[str]) -> Check:
+    advice = f"{missing} come from the prior. Pass a (model, guide) pair whose guide has them."
+    return Check("latent sites with no guide", len(missing), ok=False, advice=advice)

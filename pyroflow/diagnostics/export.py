@@ -8,7 +8,7 @@ import pandas as pd
 import xarray
 from pyro.infer import MCMC
 
-from pyroflow.diagnostics.chains import chain_groups
+from pyroflow.diagnostics.chains import ChainProgram, chain_groups
 from pyroflow.diagnostics.subjects import Subject
 from pyroflow.inference.predictive import ROW, Site
 
@@ -34,8 +34,11 @@ def to_arviz(
             autoencoder's ``covariates`` and ``exposure``.
     """
     if isinstance(fitted, MCMC):
-        data = X if y is None else (X, y)
-        groups, chains = chain_groups(fitted, data, num_samples), fitted.num_chains
+        groups, chains = chain_groups(fitted, num_samples), fitted.num_chains
+        if X is not None:
+            program = ChainProgram(fitted, X if y is None else (X, y), in_order=True)
+            groups |= {"prior_predictive": {}, "log_likelihood": {}}
+            groups["posterior_predictive"] = Subject.of(program, X, y).replicates(program.count)
     else:
         subject, chains = Subject.of(fitted, X, y, **options), 1
         groups = {"posterior_predictive": subject.replicates(num_samples)}

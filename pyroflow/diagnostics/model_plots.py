@@ -13,9 +13,11 @@ from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
+from sklearn.pipeline import Pipeline
 from torch import Tensor
 
 from pyroflow.diagnostics.panels import legend, one_axes, row_of_axes
+from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.process import ReferenceProcess
 
 MAX_POINTS = 2000
@@ -50,14 +52,18 @@ def plot_regression(models: Mapping[str, Any], x: Any, y: Any, axes: Any = None)
 
 
 @torch.no_grad()
-def plot_embedding(fitted: Any, X: Any, labels: Any = None, ax: Axes | None = None) -> Axes:
+def plot_embedding(
+    fitted: Any, X: Any, labels: Any = None, ax: Axes | None = None, **options: Any
+) -> Axes:
     """Draw where an FNP, an FP-VAE or one of their estimators puts up to 2,000 rows.
 
     More than two dimensions are laid out by t-SNE, which keeps neighbours but not distances.
-    ``labels`` colour the points.
+    ``labels`` colour the points, and ``options`` are the rows' ``covariates`` and ``exposure``.
     """
     if hasattr(fitted, "transform"):
-        points = np.asarray(fitted.transform(X))
+        points = np.asarray(fitted.transform(X, **options))
+    elif isinstance(fitted, FPVAE):
+        points = fitted.codes(fitted.conform(X, **options)).loc.numpy(force=True)
     elif hasattr(fitted, "embed") or hasattr(fitted := getattr(fitted, "process", fitted), "embed"):
         points = torch.as_tensor(fitted.embed(X)).numpy(force=True)
     else:
@@ -84,7 +90,10 @@ def plot_dag(
     """
     process = getattr(program, "process", program)
     if not isinstance(process, ReferenceProcess):
-        raise TypeError(f"A {type(program).__name__} has no fixed DAG. Pass an FNP or an FPVAE.")
+        raise TypeError(
+            f"A {type(program).__name__} has no fixed DAG: only the programs pf.FNP and pf.FPVAE "
+            "do. For others, use plot_embedding."
+        )
     if (count := process.reference.count) > MAX_POINTS:
         raise ValueError(f"There are {count} references. At most {MAX_POINTS} can be drawn.")
     u, probabilities = process.mean_dag()
@@ -127,7 +136,8 @@ def _mean_and_std(model: Any, inputs: Any) -> tuple[Any, Any]:
     if isinstance(model, torch.nn.Module):
         predictive = model.predict(inputs)  # type: ignore[operator]
         return predictive.mean.numpy(force=True), predictive.stddev.numpy(force=True)
-    if "return_std" in inspect.signature(model.predict).parameters:
+    last = model[-1] if isinstance(model, Pipeline) else model
+    if "return_std" in inspect.signature(last.predict).parameters:
         return model.predict(inputs, return_std=True)
     return model.predict(inputs), 0.0
 

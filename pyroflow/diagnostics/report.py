@@ -10,11 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pyro.infer import MCMC
+from pyro.infer.autoguide import AutoGuide, AutoMessenger
+from torch.utils.data import RandomSampler
 
 from pyroflow.checks import check_count
 from pyroflow.diagnostics import checks, panels
 from pyroflow.diagnostics.checks import Check
 from pyroflow.diagnostics.subjects import Subject
+from pyroflow.inference.likelihood import warn_if_rising
+from pyroflow.inference.predictive import Site
 from pyroflow.modes import repeatable
 
 MIN_ROWS, CHECKED_ROWS = 20, 1000
@@ -79,7 +84,7 @@ def diagnose(
         whole = Subject.of(fitted, X, y, **options)
         example = whole.some(2).replicates(1).values()
         size = num_samples * sum(site.draws[0, 0].size for site in example)
-        subject = whole.some(min(CHECKED_ROWS, max(MIN_ROWS, CHECKED_ENTRIES // size)))
+        subject = whole.some(min(CHECKED_ROWS, max(MIN_ROWS, CHECKED_ENTRIES // max(size, 1))))
         if subject.rows < MIN_ROWS:
             raise ValueError(
                 f"X has {subject.rows} rows, too few to show a fault. Pass {MIN_ROWS}."
@@ -87,7 +92,7 @@ def diagnose(
         last = [checks.solver(flows)] if (flows := subject.flows()) else []
         if last and math.isinf(last[0].value):  # no density can be computed
             return Report(last, [])
-        found, drawn = _predictive(whole, subject, num_samples)
+        found, drawn = _predictive(whole, subject, num_samples, y is not None)
         if (seen := subject.among_references()) is not None:
             found.append(checks.seen_rows(seen))
         if (moments := subject.moments()) is not None:
@@ -96,6 +101,10 @@ def diagnose(
             found.append(checks.importance(log_weights))
         if (connectivity := subject.connectivity()) is not None:
             found += checks.graph(connectivity)
+        if missing := subject.unguided():
+            found.append(checks.guided(missing))
+        if isinstance(fitted, MCMC):
+            found += checks.chain(fitted)
     return Report(found + last, drawn)
 
 
@@ -118,13 +127,16 @@ def compare(
         errors is a tie.
     """
     check_count("num_samples", num_samples)
+    _check_guides_apart(models)
     scores = {}
     for name, model in models.items():
         if hasattr(model, "__array__"):
-            scores[name] = np.asarray(model, dtype=np.float64)
+            scores[name] = _given_scores(name, model, X)
             continue
         with repeatable():
-            scores[name] = Subject.of(model, X, y, **options).log_density(num_samples)
+            subject = Subject.of(model, X, y, **options)
+            scores[name] = subject.log_density(num_samples)
+        warn_if_rising(f"The scores of {name!r}", subject.rise, num_samples)
     shapes = {name: values.shape for name, values in scores.items()}
     if len(set(shapes.values())) != 1 or any(v.ndim != 1 or len(v) < 2 for v in scores.values()):
         raise ValueError(f"The log densities have shapes {shapes}. Pass the same 2 or more rows.")
@@ -139,27 +151,61 @@ def compare(
 
 
 def _predictive(
-    whole: Subject, subject: Subject, num_samples: int
+    whole: Subject, subject: Subject, num_samples: int, supervised: bool
 ) -> tuple[list[Check], list[Any]]:
     """The checks and panels that compare predictions with what was observed."""
     rng, sites = np.random.default_rng(0), subject.replicates(num_samples)
     density, excess = whole.log_density(num_samples), None
-    if len(sites) == 1:
-        (site,) = (sites if whole.rows == subject.rows else whole.replicates(1)).values()
-        if (marginal := checks.marginal_log_density(site.observed, site.classes)) is not None:
-            excess = marginal - density
+    if every := [*(sites if whole.rows == subject.rows else whole.replicates(1)).values()]:
+        known = np.any([_has_values(site) for site in every], 0)
+        density, labels = density[known], every[0].probabilities is not None
+        marginal = checks.marginal_log_density(every[0].observed[known], labels)
+        excess = marginal - density if marginal is not None and len(every) == 1 else None
     found, drawn = [checks.score("log density", density, excess)], []
     for name, site in sites.items():
-        suffix = f" of {name}" if len(sites) > 1 else ""
-        if site.classes:
-            known = ~np.isnan(site.observed)
-            pair = site.observed[known].astype(int), subject.probabilities(site)[known]
-            found += checks.reliability(suffix, *pair, rng)
+        suffix, known = f" of {name}" if len(sites) > 1 else "", _has_values(site)
+        if site.probabilities is not None:
+            pair = site.observed[known].astype(int), site.probabilities[known]
+            found += checks.reliability(suffix, *pair, supervised)
             drawn.append(partial(panels.reliability, name, *pair))
             continue
-        observed = site.observed.reshape(subject.rows, -1).astype(np.float64)
-        draws = site.draws.reshape(num_samples, subject.rows, -1).astype(np.float64)
+        observed = site.observed[known].reshape(known.sum(), -1).astype(np.float64)
+        draws = site.draws[:, known].reshape(num_samples, *observed.shape).astype(np.float64)
+        if site.angles:
+            observed, draws = (np.angle(np.exp(1j * part)) for part in (observed, draws))
         ranks = checks.pit(observed, draws, rng)
-        found += [checks.crps(f"CRPS{suffix}", observed, draws), *checks.calibration(suffix, ranks)]
+        found += checks.crps(f"CRPS{suffix}", observed, draws, supervised)
+        found += checks.calibration(suffix, ranks)
         drawn += [partial(panel, name, ranks) for panel in (panels.coverage, panels.histogram)]
     return found, [*drawn, partial(panels.log_density, density)]
+
+
+def _has_values(site: Site) -> np.ndarray:
+    return ~np.isnan(site.observed).reshape(len(site.observed), -1).all(1)
+
+
+def _given_scores(name: str, scores: Any, X: Any) -> np.ndarray:
+    """Another model's log densities, in the order of the rows of ``X``."""
+    if isinstance(getattr(X, "sampler", None), RandomSampler):
+        raise ValueError(
+            f"X shuffles its rows, so they cannot be paired with {name!r}'s. Turn it off."
+        )
+    indexed = isinstance(scores, pd.Series) and isinstance(X, pd.DataFrame)
+    if indexed and scores.index.is_unique and set(scores.index) == set(X.index):
+        scores = scores.loc[X.index]
+    return np.asarray(scores.detach() if isinstance(scores, torch.Tensor) else scores, np.float64)
+
+
+def _check_guides_apart(models: Mapping[str, Any]) -> None:
+    """Pyro stores an autoguide's parameters by name, so two alike would both read the later's."""
+    owners: dict[tuple[str, str], Any] = {}
+    for model in models.values():
+        guide = model[-1] if isinstance(model, tuple | list) and model else None
+        for path, _ in (
+            guide.named_parameters() if isinstance(guide, AutoGuide | AutoMessenger) else ()
+        ):
+            if owners.setdefault((guide._pyro_name, path), guide) is not guide:  # type: ignore[union-attr]
+                raise ValueError(
+                    f"Two guides share the parameter {path!r} in Pyro's store. Score each with "
+                    "pf.log_likelihood right after its fit, and compare those arrays."
+                )

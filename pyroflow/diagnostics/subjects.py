@@ -1,22 +1,20 @@
 """Programs, estimators and MCMC runs behind one interface: what they say about given rows."""
 
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyro
 import torch
-from pyro.distributions import Delta
+from pyro import poutine
 from pyro.infer import MCMC
-from pyro.poutine import trace
-from pyro.poutine.indep_messenger import IndepMessenger
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from pyroflow.diagnostics.chains import ChainProgram
 from pyroflow.estimators import FlowDensity, FPAutoencoder
-from pyroflow.estimators.base import Estimator
+from pyroflow.estimators.base import Estimator, check_rows
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.estimators.inputs import take
 from pyroflow.flows.distribution import FlowDistribution
@@ -29,9 +27,8 @@ from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.process import Connectivity, ReferenceProcess
 from pyroflow.processes.residual.program import ResidualFNP
-from pyroflow.rows import named_tensors, row_keys, take_rows
-from pyroflow.training.layout import quietly, sample_sites
-from pyroflow.training.programs import arguments
+from pyroflow.rows import as_tensors, map_rows, named_tensors, row_keys, take_rows
+from pyroflow.training.programs import arguments, trace
 
 WEIGHED_ROWS = 100
 
@@ -47,6 +44,7 @@ class Subject:
     """A fitted model and some rows. What does not apply to a model is empty or ``None``."""
 
     rows: int
+    rise = 0.0  # how much the mean log density rose between half of its draws and all
 
     def __init__(self, fitted: Any, X: Any, y: Any, options: dict[str, Any]) -> None:
         self.fitted, self.X, self.y, self.options = fitted, X, y, options
@@ -68,7 +66,7 @@ class Subject:
                 "a Pipeline, its last step and the transformed X."
             )
         if isinstance(fitted, MCMC):
-            fitted = fitted.kernel.model, _ChainGuide(fitted)
+            fitted = ChainProgram(fitted, X if y is None else (X, y))
         return ProgramSubject(fitted, X, y, options)
 
     def log_density(self, num_samples: int) -> np.ndarray:
@@ -91,9 +89,9 @@ class Subject:
         """ArviZ's groups other than the posterior predictive."""
         return {}
 
-    def probabilities(self, site: Site) -> np.ndarray:
-        """``(N, classes)`` for a site of labels."""
-        return np.stack([(site.draws == k).mean(0) for k in range(site.classes or 0)], -1)
+    def unguided(self) -> list[str]:
+        """The global latent sites that the guide lacks."""
+        return []
 
     def log_weights(self, num_samples: int) -> Tensor | None:
         """``(N, S)``, if the log density comes from importance sampling."""
@@ -119,20 +117,30 @@ class ProgramSubject(Subject):
         if unknown := self.options.keys() - {"parallel"}:
             raise TypeError(f"A program takes no {sorted(unknown)}. Pass all its data as X.")
         data = self.X if self.y is None else (self.X, self.y)
+        if isinstance(data, DataLoader):  # read once, as it may shuffle
+            data = map_rows(lambda *parts: torch.cat(parts), *as_tensors("X", list(data)))
         self.held_out = predictor(self.fitted, data, self.options.get("parallel"))
         self.rows = self.held_out.batches.rows or 0
         process = getattr(self.fitted, "process", self.fitted)
         self.process: Any = process if isinstance(process, ReferenceProcess | ResidualFNP) else None
 
     def some(self, most: int) -> Subject:
-        batches = self.held_out.batches
-        if batches.loader is not None:
-            return ProgramSubject(self.fitted, next(batches.in_order(most)), None, self.options)
         index = torch.linspace(0, self.rows - 1, min(most, self.rows)).long()
-        return ProgramSubject(self.fitted, take_rows(batches.data, index), None, self.options)
+        rows = take_rows(self.held_out.batches.data, index)
+        return ProgramSubject(self.fitted, rows, None, self.options)
 
     def log_density(self, num_samples: int) -> np.ndarray:
-        return self.held_out.log_likelihood(num_samples).scores.double().numpy(force=True)
+        scores, self.rise = self.held_out.log_likelihood(num_samples)
+        return scores.double().numpy(force=True)
+
+    def unguided(self) -> list[str]:
+        layout, guide = self.held_out.layout, self.held_out.program.guide
+        if self.process is not None:
+            return []
+        with poutine.block():
+            guided = trace(guide, self._first(2)).nodes
+        shared = (n for n, s in layout.sites.items() if not (s["is_observed"] or layout.row_dim(s)))
+        return [name for name in shared if name not in guided]
 
     def replicates(self, num_samples: int) -> dict[str, Site]:
         return _arrays(predictive.replicate(self.held_out, num_samples))
@@ -195,18 +203,23 @@ class Supervised(Subject):
         if self.options:
             raise TypeError(f"A {type(self.fitted).__name__} takes no {sorted(self.options)}.")
         self.rows = np.shape(self.X)[0]
+        check_rows(self.y, self.rows)
         self.is_fnp = isinstance(self.fitted, FNPEstimator)
 
     def log_density(self, num_samples: int) -> np.ndarray:
         return self.fitted.log_prob(self.X, self.y)
 
     def replicates(self, num_samples: int) -> dict[str, Site]:
-        predictive.check_entries(np.size(self.y), num_samples)
+        predictive.check_entries(int(np.prod(np.shape(self.y))), num_samples)
         draws = self.fitted.sample(self.X, num_samples, _seed())
         if is_classifier(self.fitted):
             classes = self.fitted.classes_
             observed = self.fitted._convert_y(self.y, self.rows).numpy()
-            return {"y": Site(classes.searchsorted(draws), [ROW], observed, len(classes))}
+            return {
+                "y": Site(
+                    classes.searchsorted(draws), [ROW], observed, self.fitted.predict_proba(self.X)
+                )
+            }
         observed = self.fitted._target_matrix(self.y, self.rows).reshape(draws.shape[1:])
         return {"y": Site(draws, [ROW, "column"][: observed.ndim], observed)}
 
@@ -215,9 +228,6 @@ class Supervised(Subject):
             return {}
         draws = self.fitted.sample_functions(self.X, num_samples, _seed())
         return {"posterior": {"f": Site(draws, [ROW, "column"][: draws.ndim - 1])}}
-
-    def probabilities(self, site: Site) -> np.ndarray:
-        return self.fitted.predict_proba(self.X)
 
     def connectivity(self) -> Connectivity | None:
         return self.fitted.program_.connectivity(self._inputs) if self.is_fnp else None
@@ -257,7 +267,9 @@ class Density(Subject):
             draws = self.fitted.sample(num_samples * self.rows, _seed())
         observed = observed.reshape(shape if len(shape) > 2 else (self.rows, -1))
         dims = ["column"] if observed.ndim == 2 else [f"x_dim_{k}" for k in range(len(shape) - 1)]
-        return {"x": Site(draws.reshape(num_samples, *observed.shape), [ROW, *dims], observed)}
+        draws = draws.reshape(num_samples, *observed.shape)
+        angles = not self.is_autoencoder and predictive.is_angle(self.fitted.density_)
+        return {"x": Site(draws, [ROW, *dims], observed, angles=angles)}
 
     def latent_groups(self, num_samples: int) -> dict[str, dict[str, Site]]:
         if (moments := self.moments()) is None:
@@ -307,25 +319,6 @@ class Density(Subject):
         return given._replace(rows=self.fitted.program_.conform(*given.rows))
 
 
-class _ChainGuide:
-    """A guide that proposes one of an MCMC run's draws."""
-
-    def __init__(self, run: MCMC) -> None:
-        self.samples = run.get_samples()
-        with quietly():
-            self.sites = sample_sites(trace(run.kernel.model).get_trace(*run._args, **run._kwargs))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        index = int(torch.randint(len(next(iter(self.samples.values()))), ()))
-        for name, values in self.samples.items():
-            site = self.sites[name]
-            with ExitStack() as plates:  # so that the training rows' own latents are known as such
-                for frame in site["cond_indep_stack"]:
-                    if frame.vectorized:
-                        plates.enter_context(IndepMessenger(frame.name, frame.size, frame.dim))
-                pyro.sample(name, Delta(values[index], event_dim=site["fn"].event_dim))
-
-
 def _arrays(sites: dict[str, Site]) -> dict[str, Site]:
     def array(value: Any) -> Any:
         return value.numpy(force=True) if isinstance(value, Tensor) else value
@@ -339,11 +332,14 @@ def _rows(value: Any, index: np.ndarray, rows: int) -> Any:
     return [value[i] for i in index] if isinstance(value, list | tuple) else take(value, index)
 
 
-def _among(rows: Any, references: Any) -> Tensor:
+def _among(rows: Any, references: Any) -> Tensor | None:
+    """Whether each row is a reference; ``None`` if inputs repeat so often that this is chance."""
+
     def keys(data: Any) -> Any:
         return sum(row_keys(part) for _, part in named_tensors("", data))
 
-    return torch.isin(keys(rows), keys(references))
+    known = keys(references)
+    return torch.isin(keys(rows), known) if len(known.unique()) > 0.9 * len(known) else None
 
 
 def _seed() -> int:

@@ -40,15 +40,20 @@ def log_likelihood(
     """
     check_count("num_samples", num_samples)
     scores, rise = predictor(program, data, parallel).log_likelihood(num_samples)
+    warn_if_rising("The scores", rise, num_samples)
+    return scores
+
+
+def warn_if_rising(scores: str, rise: float, num_samples: int) -> None:
+    """Warn the caller's caller that importance sampling is far from done."""
     if rise > MAX_RISE:
         warnings.warn(
-            f"The scores are far too low: doubling the draws to num_samples={num_samples} raised "
+            f"{scores} are far too low: doubling the draws to num_samples={num_samples} raised "
             f"them by {rise:.3g} nats a row. Raise it, or use a guide that proposes each row's "
             "latents from that row.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-    return scores
 
 
 def predictor(program: Any, data: Rows, parallel: bool | None) -> HeldOut:

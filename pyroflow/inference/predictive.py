@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
-from pyro.distributions import Bernoulli, Categorical, Delta, Unit
+from pyro.distributions import Bernoulli, Categorical, Delta, Unit, VonMises
 from pyro.poutine import Trace
 from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from torch import Tensor
 
 from pyroflow.checks import check_count
+from pyroflow.flows.matching import innermost
+from pyroflow.geometry.compact import Torus
 from pyroflow.processes.distributions import Edges, FixedEdges
 from pyroflow.rows import Rows
 from pyroflow.training.heldout import BLOCK_ROWS, HeldOut
-from pyroflow.training.layout import is_data, sample_sites
+from pyroflow.training.layout import sample_sites
 
 MAX_ENTRIES = 2**28
 ROW = "row"
@@ -25,13 +27,15 @@ class Site(NamedTuple):
 
     Attributes:
         observed: The data, if the site has any; NaN where they are masked.
-        classes: The number of classes, if its values are labels.
+        probabilities: ``(N, classes)``, if each row has one label.
+        angles: Whether the values go round a circle.
     """
 
     draws: Any
     dims: list[str]
     observed: Any = None
-    classes: int | None = None
+    probabilities: Any = None
+    angles: bool = False
 
 
 def replicate(
@@ -67,8 +71,18 @@ def posterior(held_out: HeldOut, num_samples: int) -> dict[str, Site]:
 
 
 def has_data(site: Any) -> bool:
-    """Whether ``site`` observes values, unlike a factor or a deterministic site."""
-    return is_data(site) and not isinstance(site["fn"], Unit)
+    """Whether ``site`` observes values, unlike a factor or a derived site."""
+    return site["is_observed"] and not isinstance(site["fn"], Unit) and not is_derived(site)
+
+
+def is_derived(site: Any) -> bool:
+    """Whether ``site`` follows from others: it is deterministic, or has been reparametrised."""
+    return site["is_observed"] and isinstance(innermost(site["fn"]), Delta)
+
+
+def is_angle(distribution: Any) -> bool:
+    space = getattr(getattr(distribution, "flow", None), "space", None)
+    return isinstance(distribution, VonMises) or isinstance(space, Torus)
 
 
 def is_graph(site: Any) -> bool:
@@ -86,9 +100,15 @@ def dim_names(site: Any, dims: int) -> list[str]:
 
 def unmasked(site: Any, values: Tensor) -> Tensor:
     """``values`` with NaN where the site is masked, as those entries are only placeholders."""
-    if not isinstance(mask := site["mask"], Tensor):
-        return values
-    return values.where(mask[(..., *[None] * site["fn"].event_dim)], torch.nan)
+    masks, inner = [(site["mask"], site["fn"].event_dim)], site["fn"]
+    while hasattr(inner, "base_dist"):
+        masks.append((getattr(inner, "_mask", None), inner.event_dim))
+        inner = inner.base_dist
+    for mask, event_dim in masks:
+        if isinstance(mask, Tensor):
+            masked = values.where(mask[(..., *[None] * event_dim)], torch.nan)
+            values = masked.reshape(-1, *values.shape)[0]  # a mask may repeat for each draw
+    return values
 
 
 def check_entries(entries: int, num_samples: int) -> None:
@@ -133,10 +153,12 @@ def _collect(
         return {name: _join_rows([part[name] for part in parts]) for name in parts[0]}
 
     groups = held_out.over_draws(draw, batches[0], total)
-    return {
-        name: site._replace(draws=torch.cat([group[name].draws for group in groups]))
-        for name, site in groups[0].items()
-    }
+    sites = {}
+    for name, site in groups[0].items():
+        if site.probabilities is not None:
+            site = site._replace(probabilities=sum(g[name].probabilities for g in groups) / total)
+        sites[name] = site._replace(draws=torch.cat([group[name].draws for group in groups]))
+    return sites
 
 
 def _read(held_out: HeldOut, site: Any, draws: int) -> Site:
@@ -153,14 +175,25 @@ def _read(held_out: HeldOut, site: Any, draws: int) -> Site:
         dims.pop(rows_at := dim - example["fn"].event_dim)
         values, dims = values.movedim(rows_at, 1), [ROW, *dims]
         observed = None if observed is None else observed.movedim(rows_at, 0)
-    classes = {Categorical: lambda d: d.param_shape[-1], Bernoulli: lambda d: 2}.get(
-        type(site["fn"])
-    )
-    return Site(values, dims, observed, classes(site["fn"]) if classes and count == 1 else None)
+    return Site(values, dims, observed, _class_sums(site, values), is_angle(innermost(site["fn"])))
+
+
+def _class_sums(site: Any, values: Tensor) -> Tensor | None:
+    """For one label a row, its probabilities ``(N, classes)``, summed over the draws."""
+    inner = innermost(site["fn"])
+    if values.dim() != 2 or not isinstance(inner, Categorical | Bernoulli):
+        return None
+    probs = inner.probs
+    probs = probs if isinstance(inner, Categorical) else torch.stack([1 - probs, probs], -1)
+    return probs.expand(*site["value"].shape, -1).reshape(*values.shape, -1).sum(0)
 
 
 def _join_rows(parts: list[Site]) -> Site:
     if parts[0].dims[:1] != [ROW]:
         return parts[0]
-    observed = None if parts[0].observed is None else torch.cat([p.observed for p in parts])
-    return parts[0]._replace(draws=torch.cat([p.draws for p in parts], 1), observed=observed)
+    observed, probabilities = (
+        None if column[0] is None else torch.cat(column)
+        for column in [*zip(*parts, strict=True)][2:4]
+    )
+    draws = torch.cat([part.draws for part in parts], 1)
+    return parts[0]._replace(draws=draws, observed=observed, probabilities=probabilities)

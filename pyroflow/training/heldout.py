@@ -9,6 +9,7 @@ import torch
 from pyro import poutine
 from pyro.distributions import Delta
 from pyro.distributions.util import scale_and_mask
+from pyro.infer.autoguide import AutoMessenger
 from pyro.poutine import Trace
 from torch import Tensor
 
@@ -39,6 +40,13 @@ class HeldOut:
             self.layout = Layout.of(program.model, next(batches.in_order(3)))
         self.layout.check_rows_are_plated()
         self.program = program
+        if isinstance(program.guide, AutoMessenger) and not program.guide.amortized_plates:
+            sites = self.layout.sites.items()
+            if local := [n for n, s in sites if self.layout.row_dim(s) and not s["is_observed"]]:
+                raise ValueError(
+                    f"The guide's {local} belong to the training rows. To score others, use an "
+                    "AutoNormal, or give this guide amortized_plates."
+                )
         inner = [innermost(site["fn"]) for site in self.layout.sites.values()]
         self.noisy = any(
             isinstance(d, MatchedFlow) or d.flow.trace == "stochastic"
