@@ -147,7 +147,7 @@ class program_method(Generic[P, T]):
         self.place = cls, name
 
     def __get__(self, program: Module | None, cls: type | None = None) -> Callable[P, T]:
-        return self if program is None else _BoundMethod(program, *self.place)  # type: ignore[return-value]
+        return self.function if program is None else _BoundMethod(program, *self.place)  # type: ignore[return-value]
 
 
 class _BoundMethod(nn.Module):
@@ -158,4 +158,4 @@ class _BoundMethod(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.program.register()
-        return getattr(*self.place).function(self.program, *args, **kwargs)
+        return getattr(*self.place)(self.program, *args, **kwargs)

@@ -158,8 +158,8 @@ import torch
 
 import pyroflow as pf
 
-X = torch.linspace(-2, 2, 400)[:, None]
-Y = torch.sin(3 * X[:, 0]) + 0.1 * torch.randn(400)
+X = torch.linspace(-2, 2, 2000)[:, None]
+Y = torch.sin(3 * X[:, 0]) + 0.1 * torch.randn(2000)
 
 X, Y = torch.as_tensor(X).float(), torch.as_tensor(Y).float()
 train, held_out, test = torch.randperm(len(X)).tensor_split([len(X) * 3 // 5, len(X) * 4 // 5])
