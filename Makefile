@@ -21,7 +21,7 @@ lint: $(VENV)/.installed
 
 # The tutorials run in a notebook kernel, which is found on the path.
 docs: $(VENV)/.installed
-	PATH="$(abspath $(BIN)):$$PATH" sphinx-build -W --keep-going -c docs . outputs/site
+	OMP_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" sphinx-build -W --keep-going -c docs . outputs/site
 	@echo "Open outputs/site/docs/index.html"
 
 # Python 3.12 and later get ArviZ 1.x, and 3.11 gets 0.23.

@@ -1,48 +1,38 @@
 """A generative model of tables and images."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse, stats
+from scipy import stats
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, DensityMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_count
-from pyroflow.estimators.base import MIN_ROWS, Estimator
-from pyroflow.estimators.codec import Codec
-from pyroflow.estimators.inputs import Covariates, take
+from pyroflow.estimators.base import MIN_ROWS
+from pyroflow.estimators.conversion import ConvertsRows
 from pyroflow.estimators.splits import split_rows
-from pyroflow.estimators.tables import checked_table
 from pyroflow.inference import autoencoding
 from pyroflow.modes import predicting, seeded
 from pyroflow.processes.conditionals import centre
-from pyroflow.processes.observations import Observations
+from pyroflow.processes.observations import Observations, check_matching
 from pyroflow.processes.posterior import Posterior
 from pyroflow.processes.reference import MAX_REFERENCES
-from pyroflow.rows import blocks, map_rows, take_rows
+from pyroflow.rows import take_rows
 
 CHOICES = {
     "likelihood": ("auto", "bernoulli", "normal", "counts", "flow"),
     "prior": ("normal", "flow"),
     "network": ("dense", "conv"),
 }
-BLOCK_ENTRIES = 2**22
 HELD_OUT_ROWS = 500
 IMPUTATIONS = 199  # odd, so that the median is one of them
 
 
-class _Given(NamedTuple):
-    """The user's X as the codec's matrix, and as the model's rows."""
-
-    matrix: np.ndarray
-    rows: Observations
-
-
-class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixin, Estimator):
+class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMixin, ConvertsRows):
     """An :class:`~pyroflow.FPVAE` whose references are the training rows.
 
     X is a table, with text, dates and gaps as they come, or images ``(n, [channels,] H, W)``.
@@ -116,11 +106,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
                 raise ValueError("groups leaves one row to train on. Pass more groups.")
             held_out = take_rows(rows, held)
             if X_val is not None:
-                if (covariates is None, exposure is None) != (
-                    covariates_val is None,
-                    exposure_val is None,
-                ):
-                    raise ValueError("Pass covariates_val and exposure_val as X has the others.")
+                check_matching((covariates_val, exposure_val), (covariates, exposure), "_val")
                 held_out = self._given(X_val, covariates=covariates_val, exposure=exposure_val).rows
             held_out = take_rows(held_out, torch.randperm(len(held_out.x))[:HELD_OUT_ROWS])
             if self.likelihood == "bernoulli":
@@ -149,13 +135,12 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         """Model the rows of ``X``, such as a few of a new class, with the networks as they are."""
         check_is_fitted(self)
         rows = self._given(X, covariates=covariates, exposure=exposure).rows
-        chosen = torch.randperm(len(rows.x), generator=self._generator(self.seed_))[
-            :MAX_REFERENCES
-        ].sort()[0]
+        order = torch.randperm(len(rows.x), generator=self._generator(self.seed_))
+        chosen = order[:MAX_REFERENCES].sort().values
         self.program_.set_reference(*take_rows(rows, chosen))
         self.references_ = chosen.numpy()
         if len(chosen) >= MIN_ROWS:  # codes now cost more or less; the rows given them do not
-            some = take_rows(rows, chosen[:: -(-len(chosen) // HELD_OUT_ROWS)])
+            some = take_rows(rows, order[:HELD_OUT_ROWS])
             self.surprise_units_[:, 0] = self._usual_surprise(self.program_.conform(*some))[:, 0]
         return self
 
@@ -321,72 +306,13 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
                 raise ValueError(f"{name} is {value!r}. Pass one of {allowed}.")
         if self.latent_size is not None:
             check_count("latent_size", self.latent_size, 2)
-        if exposure is not None and self.likelihood != "counts":
+        shape = self._learn_form(X, covariates, exposure)
+        if self.network == "conv" and len(shape) not in (2, 3):
             raise ValueError(
-                'exposure is given, but only counts have one. Use likelihood="counts".'
+                f'X has rows of shape {shape}. For "conv", pass (n, [channels,] H, W).'
             )
-        self.image_shape_ = shape[1:] if len(shape := _shape(X)) > 2 else None
-        if self.network == "conv" and len(shape) not in (3, 4):
-            raise ValueError(
-                f'X has shape {shape}. For network="conv", pass (n, [channels,] H, W).'
-            )
-        table = self._table(X, reset=True)
-        table = table.toarray() if sparse.issparse(table) else table
-        self.codec_ = Codec(table, self.likelihood, pooled=self.image_shape_ is not None)
-        self.covariates_ = None if covariates is None else Covariates(covariates)
-        self.exposure_unit_ = None if exposure is None else np.median(_exposures(exposure))
         options = self.likelihood, self.network == "conv", self.prior == "flow", self.latent_size
-        return autoencoding.Design(
-            self.codec_.schema(), self.image_shape_ or table.shape[1:], *options
-        )
-
-    def _table(self, X: Any, *, reset: bool = False) -> Any:
-        X = X.numpy(force=True) if isinstance(X, Tensor) else X
-        if self.image_shape_ is not None:
-            if (X := np.asarray(X)).shape[1:] != self.image_shape_:
-                raise ValueError(f"X has shape {X.shape}. Pass images of {self.image_shape_}.")
-            X = X.reshape(len(X), np.prod(self.image_shape_))
-        rows = MIN_ROWS if reset else 1
-        return checked_table(self, X, reset=reset, min_rows=rows, accept_sparse="csr")
-
-    def _given(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> _Given:
-        table = self._table(X)
-        return self._converted(table, self._side(covariates, exposure, table.shape[0]))
-
-    def _converted(self, table: Any, side: Observations) -> _Given:
-        matrix = self.codec_.matrix(table.toarray() if sparse.issparse(table) else table)
-        return _Given(matrix, side._replace(x=self.codec_.rows(matrix)))
-
-    def _parts(self, X: Any, covariates: Any, exposure: Any, copies: int = 1) -> Iterator[_Given]:
-        """``X`` a block at a time, so that memory does not grow with it."""
-        count, columns = (table := self._fitted()._table(X)).shape
-        side = self._side(covariates, exposure, count)
-        for part in blocks(count, max(1, BLOCK_ENTRIES // (columns * copies))):
-            matrix, rows = self._converted(take(table, part), take_rows(side, part))
-            yield _Given(matrix, self.program_.conform(*rows))
-
-    def _side(self, covariates: Any, exposure: Any, rows: int) -> Observations:
-        """Covariates and exposures for so many rows, from as many or from one."""
-        for name, value, learned in (
-            ("covariates", covariates, self.covariates_),
-            ("exposure", exposure, self.exposure_unit_),
-        ):
-            if (value is None) != (learned is None):
-                state, remedy = (
-                    ("with", "Pass that") if value is None else ("without", "Leave that out")
-                )
-                raise ValueError(f"The model is fitted {state} {name}. {remedy}.")
-        side = Observations(
-            None,
-            None if self.covariates_ is None else self.covariates_(covariates),
-            None
-            if exposure is None
-            else torch.tensor(_exposures(exposure) / self.exposure_unit_).float(),
-        )
-        for name, part in zip(side._fields, side, strict=True):
-            if part is not None and len(part) not in (1, rows):
-                raise ValueError(f"{name} has {len(part)} rows. Pass {rows}, or one for all.")
-        return map_rows(lambda part: part.expand(rows, *part.shape[1:]), side)
+        return autoencoding.Design(self.codec_.schema(), shape, *options)
 
     def _observed(self, rows: Observations) -> tuple[Observations, Tensor]:
         """The rows as the decoder scores them, and which reference each one is."""
@@ -398,27 +324,12 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
             )
         return rows, own
 
-    def _output(self, matrix: np.ndarray, *, exact: bool) -> Any:
-        if self.image_shape_ is not None:
-            return matrix.reshape(len(matrix), *self.image_shape_)
-        return self.codec_.table(matrix, exact=exact)
-
-    def _filled(self, X: Any, matrix: np.ndarray) -> Any:
-        if self.image_shape_ is not None or sparse.issparse(X):
-            return self._output(matrix, exact=True)
-        table = X if isinstance(X, pd.DataFrame) else np.asarray(self._table(X))
-        return self.codec_.fill(table, matrix, self.columns_)
-
     def _posterior(self) -> Posterior:
         """With the same noise each time, so that a row always gets the same answer."""
         return Posterior(self.program_, self._generator(self.seed_))
 
     def _generator(self, random_state: Any = None) -> torch.Generator:
         return torch.Generator().manual_seed(self._seed(random_state))
-
-    def _fitted(self) -> Self:
-        check_is_fitted(self)
-        return self
 
     @property
     def _n_features_out(self) -> int:
@@ -432,14 +343,3 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         tags.input_tags.allow_nan = self.likelihood != "flow"
         tags.input_tags.sparse = tags.input_tags.string = tags.input_tags.categorical = True
         return tags
-
-
-def _shape(X: Any) -> tuple[int, ...]:
-    return tuple(X.shape if hasattr(X, "shape") else np.asarray(X, dtype=object).shape)
-
-
-def _exposures(exposure: Any) -> np.ndarray:
-    values = check_array(np.atleast_1d(exposure), ensure_2d=False, input_name="exposure")
-    if values.size != len(values) or values.min() <= 0:
-        raise ValueError("exposure must be one number above 0 for each row.")
-    return values.ravel().astype(np.float64)

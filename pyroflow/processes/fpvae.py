@@ -104,7 +104,7 @@ class FPVAE(ReferenceProcess):
             check_count("reference_batch", reference_batch)
         self.decoder, self.prior = decoder, prior
         self.reference_batch, self.augment = reference_batch, augment
-        references = Observations.of(self.reference.rows)
+        references = self._references
         self._check_conditionals(references)
         self.message = nn.Linear(2 * z_features, 2 * z_features).to(self.log_bandwidth)
         for tensor in self.message.parameters():
@@ -115,7 +115,11 @@ class FPVAE(ReferenceProcess):
 
     @property
     def reference_x(self) -> Tensor:
-        return Observations.of(self.reference.rows).x
+        return self._references.x
+
+    @property
+    def _references(self) -> Observations:
+        return Observations.of(self.reference.rows)
 
     @program_method
     def model(
@@ -258,9 +262,7 @@ class FPVAE(ReferenceProcess):
     ) -> None:
         """Replace the references, keep the weights, and :meth:`calibrate` unless told not to."""
         rows = gather("reference_", reference_x, reference_covariates, reference_exposure)
-        check_matching(
-            reference_covariates, reference_exposure, Observations.of(self.reference.rows)
-        )
+        check_matching(Observations.of(rows)[1:], self._references[1:])
         self.reference = self._store_like_reference(rows)
         if calibrate:
             self.calibrate()
@@ -296,7 +298,7 @@ class FPVAE(ReferenceProcess):
     ) -> Observations:
         """Rows as tensors, checked against the references."""
         rows = gather("", x, covariates, exposure)
-        check_matching(covariates, exposure, Observations.of(self.reference.rows))
+        check_matching((covariates, exposure), self._references[1:])
         like = self.log_bandwidth
         if x is not None:
             rows = self._conform(rows)

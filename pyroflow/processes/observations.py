@@ -1,6 +1,7 @@
 """An FP-VAE's rows: x, and the covariates and exposures that come with it."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -71,11 +72,12 @@ def gather(prefix: str, x: Rows, covariates: Rows, exposure: Rows) -> Rows:
     return Observations(x, **parts).packed
 
 
-def check_matching(covariates: Rows, exposure: Rows, references: Observations) -> None:
-    """Refuse covariates or an exposure that the references lack, and the reverse."""
-    for name, part in ("covariates", covariates), ("exposure", exposure):
-        if (part is None) != (getattr(references, name) is None):
-            state, remedy = ("with", "Pass that") if part is None else ("without", "Leave that out")
+def check_matching(given: Sequence[Any], known: Sequence[Any], suffix: str = "") -> None:
+    """Refuse covariates or an exposure, in that order, that the model lacks; and the reverse."""
+    for name, part, ours in zip(Observations._fields[1:], given, known, strict=True):
+        if (part is None) != (ours is None):
+            state, remedy = ("with", "Pass") if part is None else ("without", "Leave out")
             raise ValueError(
-                f"This model was built {state} {name}. {remedy} for all rows and examples."
+                f"This model was built {state} {name}. {remedy} {name}{suffix}, for all rows and "
+                "examples."
             )
