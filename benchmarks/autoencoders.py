@@ -20,7 +20,8 @@ import pyroflow as pf
 from pyroflow.inference import autoencoding
 from pyroflow.processes.observations import Observations
 
-CASES = "mnist", "fashion", "flow_prior", "left_out", "graph", "flow_step", "flow_decoder"
+CASES = "mnist", "fashion", "flow_prior", "left_out", "graph", "flow_step"
+TABLE_CASES = "flow_decoder", "two_latents"
 TEST_ROWS, DRAWS = 2000, 1000
 LEFT_OUT, EXAMPLES = 4, 20
 
@@ -199,22 +200,29 @@ def flow_step(sets, seed):
     record("autoencoders", "step ms", compare({"normal": steps(False), "flow": steps(True)}, 5))
 
 
-def flow_decoder(folder, seed):
+def flow_decoder(folder, seed, latent_size=None):
     """Protein's nine inputs are skewed and tightly related; the flow and Normal see them alike."""
     X = np.random.default_rng(seed).permutation(np.load(folder / "uci/protein.npz")["x"])
     train, test = X[:10_000], X[-1000:]
-    for likelihood in "normal", "flow", "auto":
-        model, seconds = fitted(train, seed, likelihood)
+    for likelihood in ("normal", "flow") if latent_size else ("normal", "flow", "auto"):
+        model, seconds = fitted(train, seed, likelihood, latent_size=latent_size)
         accuracy = c2st(test, model.sample(len(test)))
         result = summary(model.score_samples(test[:500], 100), c2st=round(accuracy, 3))
-        record("autoencoders", f"protein {seed} {likelihood}", result | {"seconds": seconds})
+        case = f"protein {seed} {likelihood}" + (f", {latent_size} latents" if latent_size else "")
+        record("autoencoders", case, result | {"seconds": seconds})
+
+
+def two_latents(folder, seed):
+    flow_decoder(folder, seed, 2)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("fashion_folder", type=Path)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES + TABLE_CASES, default=CASES + TABLE_CASES
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -224,4 +232,4 @@ if __name__ == "__main__":
             if case in sets:
                 against_peers(sets, case, seed)
             else:
-                globals()[case](arguments.folder if case == "flow_decoder" else sets, seed)
+                globals()[case](arguments.folder if case in TABLE_CASES else sets, seed)

@@ -49,8 +49,11 @@ class Entries:
         if certain or not self._held or len(store) == self._checked_at:
             return
         for key in list(store):
-            outermost = re.split(r"[./$]", key.removeprefix(PREFIX))[0]
-            if key.startswith(PREFIX) and outermost not in live_names:
+            owner = re.split(r"[/$]", key.removeprefix(PREFIX))[0]
+            outermost = owner.partition(".")[0]
+            # A part can outlive its program, and a module can be collected during this loop.
+            unclaimed = owner not in live_names and outermost not in live_names and key in store
+            if key.startswith(PREFIX) and unclaimed:
                 raise RuntimeError(
                     f"The parameter store holds weights of {outermost!r}, which no module claims; "
                     f"this one is {self.name!r}. Pass name={outermost!r} to the module that they "

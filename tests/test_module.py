@@ -241,3 +241,13 @@ def test_the_errors_advice_restores_a_whole_program_even_for_a_copy(tmp_path, sa
     ]
     assert "process.encoder.1.running_mean" in weights
     assert all(torch.equal(restored[key], state[key]) for key in weights)
+
+
+def test_a_part_that_outlives_its_program_is_not_taken_for_loaded_weights():
+    (old, x), (new, _) = small_vae(prior="flow"), small_vae()
+    train(old.model, old.guide, x, steps=1)
+    prior = old.prior
+    del old
+    gc.collect()
+    assert torch.tensor(train(new.model, new.guide, x, steps=1)).isfinite().all()
+    assert prior().sample().shape == (2,)
