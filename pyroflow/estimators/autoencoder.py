@@ -19,7 +19,7 @@ from pyroflow.inference import autoencoding
 from pyroflow.modes import predicting, seeded
 from pyroflow.processes.conditionals import centre
 from pyroflow.processes.observations import Observations, check_matching
-from pyroflow.processes.posterior import Posterior
+from pyroflow.processes.posterior import MEDIAN_DRAWS, Posterior
 from pyroflow.processes.reference import MAX_REFERENCES
 from pyroflow.rows import take_rows
 
@@ -194,7 +194,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         numbers and regular dates, or every later row would be strange.
         """
         found = []
-        for part in self._parts(X, covariates, exposure):
+        for part in self._parts(X, covariates, exposure, copies=MEDIAN_DRAWS):
             surprise = self._surprise(part.rows)
             surprise[:, 1] -= self.codec_.log_penalty(part.matrix)
             found.append(surprise)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 BLOCK_ENTRIES = 2**21
 BLOCK_ROWS = 64
 MAX_DRAWS = 100_000
-IMPUTATION_DRAWS = 480
+IMPUTATION_DRAWS, MEDIAN_DRAWS = 480, 15
 DONORS, DONOR_POOL = 9, 1024
 _OWN = 3  # a row with gaps gets so many proposals from its own q, and one from each donor
 _PROPOSALS = _OWN + DONORS
@@ -88,7 +88,8 @@ class Posterior:
 
         Gaps are first filled by their medians, so that all rows have as many entries to pay for.
         """
-        rows = rows._replace(x=self.complete(rows, own, count=15).median(0).values)
+        if _gaps(rows.x).any():
+            rows = rows._replace(x=self.complete(rows, own, count=MEDIAN_DRAWS).median(0).values)
         costs = self.gumbel.new_empty(len(rows.x), 2)
         for draws in self.draws(rows, 16, own):
             costs[draws.positions] = torch.stack([draws.cost.mean(1), -draws.fit.mean(1)], 1)
