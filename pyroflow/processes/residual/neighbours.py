@@ -81,7 +81,7 @@ def pool(indices: Tensor, weights: Tensor, messages: Tensor) -> Tensor:
     else:
         sums = torch.nn.functional.embedding_bag(
             indices.expand_as(weights).flatten(0, -2),
-            table,
+            table.detach().requires_grad_(weights.requires_grad),  # torch 2.4 fails without it
             per_sample_weights=weights.flatten(0, -2),
             mode="sum",
         )
