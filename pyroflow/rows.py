@@ -114,3 +114,8 @@ def row_keys(rows: Tensor) -> Tensor:
     parts = (part.float().contiguous().view(torch.int32) for part in flat.split(4096))
     sums = [(bits.numpy(force=True).astype(np.uint64) * odd).sum(1) for bits in parts]
     return torch.as_tensor(hash_array(np.concatenate(sums)).view(np.int64))
+
+
+def mostly_distinct(keys: Tensor) -> bool:
+    """Whether rows with these hashes seldom repeat, so that an equal row is no coincidence."""
+    return len(keys.unique()) > 0.9 * len(keys)

@@ -39,7 +39,7 @@ class ChainProgram:
     """
 
     def __init__(self, run: MCMC, data: Rows, in_order: bool = False) -> None:
-        self.run, self.samples = run, _samples(run)
+        self.samples = _samples(run)
         if (model := getattr(run.kernel, "model", None)) is None:
             raise ValueError("This MCMC was given a potential, and has no model to predict with.")
         self.count = len(next(iter(self.samples.values())))

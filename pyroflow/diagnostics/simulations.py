@@ -37,8 +37,6 @@ def simulation_calibration(
         raise TypeError(f"guide is a {type(guide).__name__}. Pass the result of pf.amortize.")
     simulator, rng = guide.simulator, np.random.default_rng(0)
     truth, context = simulator.simulate(check_count("num_simulations", num_simulations, 20))
-    finite = truth.isfinite().all(1) & context.flatten(1).isfinite().all(1)
-    truth, context = truth[finite], context[finite]
     residuals = guide.density.given(context).sample((check_count("num_samples", num_samples, 10),))
     draws = guide.density.to_values(residuals, context)[0]
     each = checks.pit(truth.numpy(force=True), draws.numpy(force=True), rng)

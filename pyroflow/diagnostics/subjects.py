@@ -27,7 +27,7 @@ from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.process import Connectivity, ReferenceProcess
 from pyroflow.processes.residual.program import ResidualFNP
-from pyroflow.rows import as_tensors, map_rows, named_tensors, row_keys, take_rows
+from pyroflow.rows import as_tensors, map_rows, mostly_distinct, named_tensors, row_keys, take_rows
 from pyroflow.training.programs import arguments, trace
 
 WEIGHED_ROWS = 100
@@ -339,7 +339,7 @@ def _among(rows: Any, references: Any) -> Tensor | None:
         return sum(row_keys(part) for _, part in named_tensors("", data))
 
     known = keys(references)
-    return torch.isin(keys(rows), known) if len(known.unique()) > 0.9 * len(known) else None
+    return torch.isin(keys(rows), known) if mostly_distinct(known) else None
 
 
 def _seed() -> int:

@@ -62,13 +62,11 @@ def amortize(
     if not isinstance(args, tuple):
         raise TypeError(f"args is a {type(args).__name__}. Pass the model's arguments as a tuple.")
     simulator = Simulator(model, (args, dict(kwargs or {})), latents, observed, parallel)
-    vectors, context = simulator.simulate(num_simulations)
-    finite = vectors.isfinite().all(1) & context.flatten(1).isfinite().all(1)
-    if (count := int(finite.sum())) < MIN_SIMULATIONS:
+    vectors, context = pairs = simulator.simulate(num_simulations)
+    if (count := len(vectors)) < MIN_SIMULATIONS:
         raise ValueError(
             f"Only {count} of {num_simulations} simulations are finite. Narrow the priors."
         )
-    pairs = vectors[finite], context[finite]
     if encoder is None and simulator.items:
         encoder = SetEncoder(context.shape[-1])
     density = FittedDensity(*pairs, encoder=encoder).to(vectors.device)

@@ -95,14 +95,16 @@ class Simulator:
             yield part, len(range(count)[part]) if self.parallel else 0
 
     def simulate(self, count: int) -> tuple[Tensor, Tensor]:
-        """Latents ``(count, D)`` and observations as a context, in float64."""
+        """Latents ``(n, D)`` and observations as a context, in float64, of the finite runs."""
         latents, contexts = [], []
         for _, draws in self.groups(count):
             sites = self.run(Redraw(is_data)(self.model), self.arguments, draws)
             parts = [_unconstrain(sites[name]).reshape(draws or 1, -1) for name in self.latents]
             latents.append(torch.cat(parts, 1))
             contexts.append(self._context([sites[n]["value"] for n in self.observed], draws or 1))
-        return torch.cat(latents).double(), torch.cat(contexts)
+        vectors, context = torch.cat(latents).double(), torch.cat(contexts)
+        finite = vectors.isfinite().all(1) & context.flatten(1).isfinite().all(1)
+        return vectors[finite], context[finite]
 
     def observation(self, arguments: Any, given: Mapping[str, Any] | None = None) -> Tensor:
         """What the model observes when called so, or else ``given``, as one row of context."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyroflow.modes import seeded
 from pyroflow.module import HoldsData
 from pyroflow.processes.distributions import KernelMixture
 from pyroflow.processes.kernels import DEFAULT_WIDTHS, Codes, Kernels, fit_widths, gumbel_noise
-from pyroflow.rows import row_keys, take_rows
+from pyroflow.rows import mostly_distinct, row_keys, take_rows
 
 HELD_OUT_ROWS = 250
 SHORTLIST_ENTRIES = 2560  # components times dimensions; in few dimensions, many overlap a row
@@ -72,9 +73,7 @@ class CalibratedPrior:
         """For each row, the position of the one reference that equals it; -1 for none or many."""
         (keys, order), wanted = self.keys, row_keys(x)
         first, after = (torch.searchsorted(keys, wanted, side=side) for side in ("left", "right"))
-        # Where references often repeat, an equal row is a coincidence.
-        distinct = len(keys) > 1 and len(keys.unique_consecutive()) > 0.9 * len(keys)
-        single = (after - first == 1) & distinct
+        single = (after - first == 1) & (len(keys) > 1 and mostly_distinct(keys))
         return order[first.clamp(max=len(keys) - 1)].where(single, -1).to(x.device)
 
     def split(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,9 +96,8 @@ class CalibratedPrior:
         noise = self._noise(size, generator)
         u, z = self.split(self.kernels.draw(index.to(noise.device), noise))
         if self.uses_learned:
-            noise = self.split(self._noise(size, generator))[0]
-            is_flow = hasattr(self.learned, "decode") and self.learned.flow.has_bound
-            u = self.learned.decode(noise) if is_flow else self.learned.sample((size,))
+            with seeded(generator):
+                u = self.learned.sample((size,))
         return u, z
 
     def vary(
@@ -124,9 +122,7 @@ def calibrate(calibration: Calibration, prior: CalibratedPrior, held: Codes | No
     best = -math.inf, start, False
     for uses_learned in {False, prior.learned is not None} if folds else ():
         option = dataclasses.replace(prior, uses_learned=uses_learned)
-        parts = [
-            (k.marginal(option.dims), Codes(*(c[:, option.dims] for c in h))) for k, h in folds
-        ]
+        parts = [(k.marginal(option.dims), h.marginal(option.dims)) for k, h in folds]
         widths = fit_widths(parts, generator)
         score = 0.0 if prior.learned is None else _score(option, widths, folds)
         best = max(best, (score, widths, uses_learned), key=lambda found: found[0])

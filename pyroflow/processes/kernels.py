@@ -25,6 +25,9 @@ class Codes(NamedTuple):
     variance: Tensor
     trained_variance: Tensor
 
+    def marginal(self, dims: slice) -> "Codes":
+        return Codes(*(part[:, dims] for part in self))
+
     def points(self, count: int, generator: torch.Generator) -> Tensor:
         """Draws of q, ``(N, count, W)``."""
         noise = torch.randn(len(self.loc), count, self.loc.shape[1], generator=generator)
@@ -78,7 +81,7 @@ class Kernels:
         """The same mixture over some of its dimensions."""
         return dataclasses.replace(
             self,
-            codes=Codes(*(part[:, dims] for part in self.codes)),
+            codes=self.codes.marginal(dims),
             pool=self.pool[:, dims],
             local_loc=self.local_loc[:, dims],
             local_variance=self.local_variance[:, dims],
