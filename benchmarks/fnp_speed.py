@@ -35,8 +35,13 @@ def build(kind, references, leaves):
     return pf.FNP(encoder, head, *reference, num_data=leaves, plus=True, **sizes), *data
 
 
-def training(kind, references, batch, steps):
-    fnp, x, y = build(kind, references, batch * 2)
+def steps(kind, references):
+    """Steps in a round, and in a whole call of fit, which is timed with all its setting up."""
+    return (8, 30) if kind == "lenet" else (30, 1000 if references < 100 else 400)
+
+
+def training(kind, references, batch, steps, fit_steps):
+    fnp, x, y = build(kind, references, batch * 10)
     svi = SVI(fnp.model, fnp.guide, pyro.optim.Adam({"lr": 1e-4}), Trace_ELBO())
     encoder, both = fnp.process.encoder, torch.cat([fnp.process.reference_x, x[:batch]])
     adam = torch.optim.Adam(encoder.parameters(), 1e-9, fused=True)
@@ -52,8 +57,9 @@ def training(kind, references, batch, steps):
         return len([svi.step(x[:batch], y[:batch]) for _ in range(steps)])
 
     def fit():
-        pf.fit(fnp, (x, y), epochs=steps, batch_size=batch, learning_rate=1e-4, progress=False)
-        return 2 * steps
+        options = {"batch_size": batch, "learning_rate": 1e-4, "progress": False}
+        pf.fit(fnp, (x, y), epochs=fit_steps // 10, **options)
+        return fit_steps
 
     return {"encoder": encoder_alone, "SVI": stock_svi, "fit": fit}
 
@@ -76,7 +82,7 @@ if __name__ == "__main__":
     quick = parser.parse_args().quick
     torch.manual_seed(0)
     for kind, references, batch in CASES[-1:] if quick else CASES:
-        work = training(kind, references, batch, 1 if quick else 8 if kind == "lenet" else 30)
+        work = training(kind, references, batch, *((1, 10) if quick else steps(kind, references)))
         record(
             "fnp_speed",
             f"step, {kind}, R {references}, B {batch}",

@@ -10,7 +10,7 @@ from torch import nn
 
 import pyroflow as pf
 from pyroflow.inference.autoencoding import LEARNING_RATE, WARMUP, binarised, kl_weight
-from pyroflow.processes.distributions import diagonal_normal
+from pyroflow.processes.distributions import DiagonalNormal
 from pyroflow.processes.graphs import pairwise_normal_log_prob
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.posterior import proposal_log_prob, proposal_noise
@@ -30,7 +30,7 @@ class Mixture(dist.TorchDistribution):
 
     def sample(self, sample_shape=()):
         chosen = torch.randint(len(self.components), sample_shape)
-        return diagonal_normal(self.components[chosen]).sample()
+        return DiagonalNormal(self.components[chosen]).sample()
 
     def log_prob(self, value):
         terms = pairwise_normal_log_prob(value, *self.components.chunk(2, -1))
@@ -53,7 +53,7 @@ class VAE(pf.Module):
 
     def prior(self):
         if self.pseudo_inputs is None:
-            return diagonal_normal(torch.zeros(2 * self.size))
+            return DiagonalNormal(torch.zeros(2 * self.size))
         return Mixture(self.encode(self.pseudo_inputs.clamp(0, 1)))
 
     def model(self, x):
@@ -65,7 +65,7 @@ class VAE(pf.Module):
 
     def guide(self, x):
         with pyro.plate("data", len(x)), pyro.poutine.scale(scale=self.kl_weight):
-            pyro.sample("z", diagonal_normal(self.encode(x)))
+            pyro.sample("z", DiagonalNormal(self.encode(x)))
 
     @torch.no_grad()
     def log_prob(self, x, count):

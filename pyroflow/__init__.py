@@ -24,7 +24,10 @@ from pyroflow.processes.reference import split_reference
 from pyroflow.processes.residual.classes import Classes
 from pyroflow.processes.residual.numeric import Numbers
 from pyroflow.processes.residual.program import ResidualFNP
-from pyroflow.training.fit import History, fit
+from pyroflow.training.checkpoints import Checkpoint
+from pyroflow.training.fit import fit
+from pyroflow.training.ranks import alone
+from pyroflow.training.run import History
 
 if TYPE_CHECKING:
     from pyroflow.diagnostics.export import to_arviz
@@ -50,6 +53,7 @@ __all__ = [
     "FNP",
     "FPVAE",
     "AmortizedGuide",
+    "Checkpoint",
     "Classes",
     "Euclidean",
     "FNPClassifier",
@@ -76,6 +80,7 @@ __all__ = [
     "Sphere",
     "Torus",
     "TrigonometricPath",
+    "alone",
     "amortize",
     "compare",
     "diagnose",

@@ -1,10 +1,31 @@
 """Errors for impossible settings and values. Each gives the rule, the value and the remedy."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+
+MAX_DRAWN_VALUES = 10**9
+
+_TRUSTING = ContextVar("trusting", default=False)
+
+
+@contextmanager
+def trusting() -> Iterator[None]:
+    """Skip the checks that read a tensor's values, for rows that have passed them before."""
+    token = _TRUSTING.set(True)
+    try:
+        yield
+    finally:
+        _TRUSTING.reset(token)
+
+
+def checks_values() -> bool:
+    return not _TRUSTING.get()
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
@@ -12,6 +33,16 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} is {value!r}. Pass an integer of at least {minimum}.")
     return int(value)
+
+
+def check_size(name: str, count: object, each: int) -> int:
+    """Return ``count`` if it is a count, and that many draws of ``each`` values are not absurd."""
+    if (draws := check_count(name, count)) * each > MAX_DRAWN_VALUES:
+        raise ValueError(
+            f"{name} is {draws:,}, which takes {draws * each:,} values. The limit is "
+            f"{MAX_DRAWN_VALUES:,}. Ask for fewer, or for fewer rows at a time."
+        )
+    return draws
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> float:
@@ -25,8 +56,9 @@ def check_positive(name: str, value: object, *, or_zero: bool = False) -> float:
 
 def check_finite(name: str, value: Tensor) -> None:
     """Refuse NaN and infinity, and say where the first one is."""
-    # A sum is one pass and finite in all but the bad or overflowing case.
-    if not value.is_floating_point() or value.detach().sum().isfinite():
+    if not (checks_values() and value.is_floating_point()):
+        return
+    if value.detach().sum().isfinite():  # one pass, and true in all but the bad or overflowing case
         return
     if len(bad := (~value.isfinite()).nonzero()):
         first = tuple(bad[0].tolist())

@@ -4,7 +4,9 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import pyro
@@ -18,6 +20,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LIVE: weakref.WeakValueDictionary[Any, "Module"] = weakref.WeakValueDictionary()
+_REGISTERED: ContextVar[Container[nn.Module]] = ContextVar("registered", default=())
+
+
+@contextmanager
+def registered(modules: Container[nn.Module]) -> Iterator[None]:
+    """The caller has the weights of ``modules``, so they need not tell Pyro again."""
+    token = _REGISTERED.set(modules)
+    try:
+        yield
+    finally:
+        _REGISTERED.reset(token)
 
 
 class HoldsData(nn.Module):
@@ -52,6 +65,8 @@ class Module(PyroModule):
 
     def register(self) -> None:
         """Tell Pyro about the weights. Modules inside this one do so when they are called."""
+        if self in _REGISTERED.get():
+            return
         keys = self._sync()
         if am_i_wrapped():
             for key in keys:

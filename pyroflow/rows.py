@@ -45,12 +45,12 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
             vars(tensor)[_COLUMNS] = list(value.columns)
         return tensor
 
-    return tree_map_with_path(convert, data)
+    return convert((), data) if isinstance(data, Tensor) else tree_map_with_path(convert, data)
 
 
 def named_tensors(name: str, data: Rows) -> Iterator[tuple[str, Tensor]]:
     """Each tensor that has rows, under the expression that finds it."""
-    for path, value in tree_leaves_with_path(data):
+    for path, value in [((), data)] if isinstance(data, Tensor) else tree_leaves_with_path(data):
         if _has_rows(value):
             yield name + keystr(path), value
 
@@ -71,17 +71,17 @@ def count_rows(name: str, data: Rows) -> int:
 
 def map_rows(function: Callable[..., Tensor], data: Rows, *others: Rows) -> Rows:
     """Apply ``function`` to the tensors that have rows, and pass all else through."""
-    return tree_map(
-        lambda value, *rest: (
-            _named_like(value, function(value, *rest)) if _has_rows(value) else value
-        ),
-        data,
-        *others,
-    )
+
+    def apply(value: Any, *rest: Any) -> Any:
+        return _named_like(value, function(value, *rest)) if _has_rows(value) else value
+
+    return apply(data, *others) if isinstance(data, Tensor) else tree_map(apply, data, *others)
 
 
 def take_rows(data: Rows, index: Tensor | slice) -> Rows:
     """The same rows of every tensor."""
+    if isinstance(index, Tensor) and index.dtype == torch.long and index.dim() == 1:  # it is faster
+        return map_rows(lambda value: value.index_select(0, index.to(value.device)), data)
     return map_rows(lambda value: value[index], data)
 
 

@@ -71,10 +71,14 @@ def test_the_mixture_is_pyros_mixture_and_its_samples_agree():
 
 
 def test_relaxed_edges_have_the_right_gradient_and_survive_extreme_noise():
-    log_p = (-3 * torch.rand(3, 4).double() - 0.01).requires_grad_()
-    uniform = torch.rand(2, 3, 4).double()
-    assert torch.autograd.gradcheck(lambda log_p: graphs.relaxed_edges(log_p, uniform, 0.3), log_p)
-    log_p = torch.tensor([[0.0], [-1e30]], requires_grad=True)
-    edges = graphs.relaxed_edges(log_p, torch.tensor([0.0, 1 - 1e-7]).repeat(2, 1), 0.05)
-    assert torch.autograd.grad(edges.sum(), log_p)[0].isfinite().all()
+    u, reference, s = (
+        torch.rand(shape).double().requires_grad_() for shape in [(4, 2), (2, 4, 2), ()]
+    )
+    noise = torch.rand(3, 2, 4, 4).double().logit()
+    assert torch.autograd.gradcheck(graphs.relaxed_edges, (u, reference, s, noise, 0.7))
+    assert torch.autograd.gradcheck(graphs.relaxed_edges, (reference, None, s, noise, 0.7))
+    u = torch.tensor([[0.0], [1e15]], requires_grad=True)
+    noise = torch.tensor([0.0, 1 - 1e-7]).logit(1e-30).repeat(2, 1)
+    edges = graphs.relaxed_edges(u, torch.zeros(2, 1), ONE, noise, 0.05)
+    assert torch.autograd.grad(edges.sum(), u)[0].isfinite().all()
     assert edges[1].tolist() == [0, 0]

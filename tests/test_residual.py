@@ -16,7 +16,7 @@ from scipy import stats
 import pyroflow as pf
 from pyroflow.processes.residual import neighbours
 from pyroflow.processes.residual.student import StudentMixture
-from pyroflow.training.muon import orthogonalise
+from pyroflow.training.optimizers import orthogonalise
 
 
 def small(rows=40, likelihood=None, y=None, **options):

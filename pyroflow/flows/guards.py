@@ -22,7 +22,7 @@ _WEIGHTING = (
 def refuse_importance_weighting(cause: str, remedy: str) -> None:
     """Raise if the caller is importance sampling or MCMC."""
     for frame in _callers():
-        if frame.f_globals.get("__name__") == "pyroflow.training.fit":
+        if frame.f_globals.get("__name__") == "pyroflow.training.run":
             return
         if (module := frame.f_globals.get("__name__", "")).startswith(_WEIGHTING):
             raise RuntimeError(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent
 
-from pyroflow.checks import check_finite
+from pyroflow.checks import check_finite, checks_values
 from pyroflow.geometry.manifold import Manifold
 from pyroflow.module import HoldsData
 from pyroflow.nn.standardizer import Standardizer
@@ -110,7 +110,7 @@ class _DataSource(Source, HoldsData):
 def check_points(name: str, x: Tensor, space: Manifold) -> None:
     """Refuse points, of shape ``(..., *space.shape)``, that are off the manifold."""
     check_finite(name, x)
-    if space.flat_coordinates().all():
+    if not checks_values() or space.flat_coordinates().all():
         return
     flat = x.detach().reshape(-1, space.size)
     if len(off := (~space.contains(flat)).nonzero()):

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import roma
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
@@ -129,18 +128,18 @@ class Rotations(_Compact):
     rule = "orthogonal matrices of determinant 1: roma.special_procrustes finds the nearest"
 
     def noise(self, batch_shape: tuple[int, ...], **options: Any) -> Tensor:
-        return roma.unitquat_to_rotmat(Sphere(3).noise(batch_shape, **options)).flatten(-2)
+        return _roma().unitquat_to_rotmat(Sphere(3).noise(batch_shape, **options)).flatten(-2)
 
     def contains(self, x: Tensor) -> Tensor:
         near = (self.project(x) - x).abs().amax(-1) < TOLERANCE
         return near & (_matrix(x).det() > 0.5)
 
     def project(self, x: Tensor) -> Tensor:
-        return roma.special_gramschmidt(_matrix(x), 1e-12).flatten(-2) if x.numel() else x
+        return _roma().special_gramschmidt(_matrix(x), 1e-12).flatten(-2) if x.numel() else x
 
     def geodesic(self, start: Tensor, end: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        turn = roma.rotmat_to_rotvec(_matrix(start).mT @ _matrix(end))
-        x = (_matrix(start) @ roma.rotvec_to_rotmat(share * turn)).flatten(-2)
+        turn = _roma().rotmat_to_rotvec(_matrix(start).mT @ _matrix(end))
+        x = (_matrix(start) @ _roma().rotvec_to_rotmat(share * turn)).flatten(-2)
         return x, self.velocity(x, turn)
 
     def velocity(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -154,10 +153,10 @@ class Rotations(_Compact):
     def from_chart(self, free: Tensor) -> tuple[Tensor, Tensor]:
         quaternion = normalize(pad(free, (0, 1), value=1.0), dim=-1)  # Rodrigues' parameters
         log_volume = math.log(8) + 4 * quaternion[..., -1].log()
-        return roma.unitquat_to_rotmat(quaternion).flatten(-2), log_volume
+        return _roma().unitquat_to_rotmat(quaternion).flatten(-2), log_volume
 
     def to_chart(self, x: Tensor) -> Tensor:
-        quaternion = roma.rotmat_to_unitquat(_matrix(x))
+        quaternion = _roma().rotmat_to_unitquat(_matrix(x))
         return quaternion[..., :3] / quaternion[..., 3:]
 
     def __repr__(self) -> str:
@@ -170,3 +169,9 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 def _matrix(x: Tensor) -> Tensor:
     return x.unflatten(-1, (3, 3))
+
+
+def _roma() -> Any:
+    import roma  # it takes over a second
+
+    return roma

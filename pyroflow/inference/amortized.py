@@ -17,8 +17,8 @@ from pyroflow.inference.simulation import Assign, Simulator
 from pyroflow.module import Module
 from pyroflow.nn.networks import SetEncoder
 from pyroflow.rows import take_rows
-from pyroflow.training.fit import History
 from pyroflow.training.layout import is_data
+from pyroflow.training.run import History
 
 MIN_SIMULATIONS = 50
 

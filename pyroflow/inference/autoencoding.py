@@ -16,7 +16,8 @@ from pyroflow.processes.observations import Observations
 from pyroflow.processes.posterior import Posterior
 from pyroflow.processes.reference import MAX_REFERENCES
 from pyroflow.rows import take_rows
-from pyroflow.training.fit import History, fit
+from pyroflow.training.fit import fit
+from pyroflow.training.run import History
 
 BATCH_SIZE = 256
 REFERENCE_BATCH = 128

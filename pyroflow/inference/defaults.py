@@ -16,7 +16,8 @@ from pyroflow.processes.residual.calibration import Trial, stopping_loss
 from pyroflow.processes.residual.classes import Classes
 from pyroflow.processes.residual.numeric import Numbers
 from pyroflow.processes.residual.program import ResidualFNP
-from pyroflow.training.fit import History, fit
+from pyroflow.training.fit import fit
+from pyroflow.training.run import History
 
 MAX_REFERENCES = 20_000
 MAX_REFERENCE_ENTRIES = 2**24

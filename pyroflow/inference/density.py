@@ -14,7 +14,8 @@ from pyroflow.inference.gaussian import LinearGaussian, Tails
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.rows import take_rows
-from pyroflow.training.fit import History, fit
+from pyroflow.training.fit import fit
+from pyroflow.training.run import History
 
 BATCH_SIZE = 256
 DEPTH = 6

@@ -9,8 +9,9 @@ from torch import Tensor
 from pyroflow.checks import check_count
 from pyroflow.flows.matching import ExactDensities
 from pyroflow.rows import Rows
+from pyroflow.training.feeding import Batches
 from pyroflow.training.heldout import HeldOut
-from pyroflow.training.programs import Batches, Program
+from pyroflow.training.programs import Program
 
 MAX_RISE = 1.0
 

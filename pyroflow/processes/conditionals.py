@@ -1,8 +1,10 @@
 """Fitting a user's conditional into a program."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
@@ -58,6 +60,27 @@ def join(*parts: Tensor) -> Tensor:
     """One context from several, whose batch shapes broadcast."""
     batch_shape = broadcast_shape(*(part.shape[:-1] for part in parts))
     return torch.cat([part.expand(*batch_shape, part.shape[-1]) for part in parts], -1)
+
+
+def can_concatenate(distribution: Any) -> bool:
+    """Whether :func:`concatenate` takes distributions like this one."""
+    if type(distribution) is dist.Independent:
+        distribution = distribution.base_dist
+    return type(distribution) in (dist.Normal, dist.StudentT)
+
+
+def concatenate(parts: Iterator[Any], rows: int) -> Any:
+    """One distribution over ``rows`` from blocks of them, of which only one is held at a time."""
+    whole, start = {}, 0
+    for part in parts:
+        entries = getattr(part, "base_dist", part)
+        for name in entries.arg_constraints:
+            value = getattr(entries, name)
+            if name not in whole:
+                whole[name] = value.new_empty(rows, *value.shape[1:])
+            whole[name][start : start + len(value)] = value
+        start += part.batch_shape[0]
+    return type(entries)(**whole, validate_args=False).to_event(len(part.event_shape))
 
 
 def centre(distribution: Any) -> Tensor:

@@ -1,6 +1,8 @@
 """Distributions over a point's edges, and over its z given its parents."""
 
 import copy
+import functools
+import math
 from typing import Any, Self
 
 import pyro.distributions as dist
@@ -14,16 +16,58 @@ from pyroflow.processes.conditionals import join
 from pyroflow.processes.kernels import Kernels
 
 
-def diagonal_normal(parameters: Tensor) -> dist.Independent:
-    """The Normal over ``(..., D)`` whose means and log-scales are ``(..., 2 D)``."""
-    loc, log_scale = parameters.chunk(2, -1)
-    normal = dist.Normal(loc, log_scale.exp(), validate_args=False)
-    return dist.Independent(normal, 1, validate_args=False)
+class DiagonalNormal(dist.Independent):
+    """The Normal over ``(..., D)`` whose means and log-scales are ``(..., 2 D)``.
+
+    It scores its own draw from that draw's noise, and remembers its last score.
+    """
+
+    has_rsample = True
+    reinterpreted_batch_ndims = 1
+
+    def __init__(self, parameters: Tensor) -> None:
+        self.parameters = parameters
+        self.loc, self.log_scale = parameters.chunk(2, -1)
+        self._drawn: tuple[Any, Any] = None, None
+        self._scored: tuple[Any, Any] = None, None
+        shape = self.loc.shape
+        torch.distributions.Distribution.__init__(self, shape[:-1], shape[-1:], False)
+
+    @functools.cached_property
+    def base_dist(self) -> dist.Normal:  # type: ignore[override]
+        with torch.enable_grad():
+            return dist.Normal(self.loc, self.log_scale.exp(), validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: object = None) -> "DiagonalNormal":
+        if torch.Size(batch_shape) == self.batch_shape:
+            return self
+        return DiagonalNormal(self.parameters.expand(*batch_shape, -1))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        like = self.loc
+        noise = torch.randn(self.shape(sample_shape), dtype=like.dtype, device=like.device)
+        self._drawn = self.shift(noise), noise
+        return self._drawn[0]
+
+    def shift(self, noise: Tensor) -> Tensor:
+        """The draw that standard Normal ``noise`` leads to."""
+        return self.loc + self.log_scale.exp() * noise
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value is self._scored[0]:
+            return self._scored[1]
+        drawn, noise = self._drawn
+        if value is not drawn:
+            noise = (value - self.loc) * (-self.log_scale).exp()
+        total = self.log_scale.add(noise * noise, alpha=0.5).sum(-1)
+        log_prob = -self.event_shape[0] / 2 * math.log(2 * math.pi) - total
+        self._scored = (value if torch.is_grad_enabled() else None), log_prob
+        return log_prob
 
 
 def parents_average(edges: Tensor, messages: Tensor) -> dist.Independent:
     """The FNP's p(z | parents): their mean and log-scale on average, or N(0, I) with none."""
-    return diagonal_normal(graphs.average_parents(edges, messages))
+    return DiagonalNormal(graphs.average_parents(edges, messages))
 
 
 class _Broadcasting(TorchDistribution):
@@ -48,6 +92,8 @@ class Edges(_Broadcasting):
         bandwidth: The kernel's s.
         temperature: Above 0, draws are relaxed into (0, 1) and differentiable. ``log_prob``
             stays the Bernoulli's, extended linearly, so it cancels between model and guide.
+            A row's relaxed edges are independent, but the next row has the same noise, one place
+            on. That leaves any loss that sums over rows unbiased, with N + R draws and not N R.
     """
 
     support = constraints.independent(constraints.unit_interval, 1)
@@ -69,23 +115,26 @@ class Edges(_Broadcasting):
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         if not self.has_rsample:
             raise NotImplementedError("Hard edges have no gradient. Pass a temperature above 0.")
-        noise = self._uniform(sample_shape)
-        return self._only_allowed(graphs.relaxed_edges(self._log_kernel(), noise, self.temperature))
+        *batch_shape, rows, count = self._extended_shape(sample_shape)
+        noise = self._uniform(*batch_shape, rows + count).logit_(1e-30)
+        windows = noise.unfold(-1, count, 1)[..., :rows, :]
+        others = None if self.acyclic else self.u_reference
+        return graphs.relaxed_edges(self.u, others, self.bandwidth, windows, self.temperature)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         if self.has_rsample:
             return self.rsample(sample_shape)
-        return self._only_allowed(
-            graphs.hard_edges(self._log_kernel(), self._uniform(sample_shape))
-        )
+        uniform = self._uniform(*self._extended_shape(sample_shape))
+        log_p = self._log_kernel().expand_as(uniform).contiguous()
+        return self._only_allowed(graphs.hard_edges_(log_p, uniform))
 
     def log_prob(self, value: Tensor) -> Tensor:
         log_p = self._log_kernel()
         terms = torch.lerp(graphs.log_complement(log_p), log_p, value)
         if self.acyclic:
             forbidden = torch.zeros_like(terms).masked_fill(value > 0, -torch.inf)
-            terms = torch.where(graphs.may_be_parent(self.u), terms, forbidden)
+            terms = torch.where(graphs.may_be_parent(self.u) > 0, terms, forbidden)
         return terms.sum(-1).expand(broadcast_shape(terms.shape[:-1], self.batch_shape))
 
     def _log_kernel(self) -> Tensor:
@@ -94,8 +143,7 @@ class Edges(_Broadcasting):
     def _only_allowed(self, edges: Tensor) -> Tensor:
         return edges * graphs.may_be_parent(self.u) if self.acyclic else edges
 
-    def _uniform(self, sample_shape: Any) -> Tensor:
-        shape = self._extended_shape(sample_shape)
+    def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, dtype=self.u.dtype, device=self.u.device)
 
 
@@ -128,7 +176,7 @@ class ParentsMixture(_Broadcasting):
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         choice = dist.Categorical(self.weights, validate_args=False).expand(self.batch_shape)
-        return diagonal_normal(self.components[choice.sample(sample_shape)]).sample()
+        return DiagonalNormal(self.components[choice.sample(sample_shape)]).sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
         total = self.log_terms(value).logsumexp(-1) - self.weights.sum(-1).log()

@@ -1,5 +1,6 @@
 """The Functional Neural Process of Louizos, Shi, Schutte and Welling (2019)."""
 
+import itertools
 from typing import Any
 
 import pyro
@@ -7,12 +8,21 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyroflow.checks import check_size
 from pyroflow.modes import predicting
 from pyroflow.module import Module, program_method
-from pyroflow.processes.conditionals import call, check_event_shape, join, learn_units, try_out
+from pyroflow.processes.conditionals import (
+    call,
+    can_concatenate,
+    check_event_shape,
+    concatenate,
+    join,
+    learn_units,
+    try_out,
+)
 from pyroflow.processes.functional import FunctionalProcess
 from pyroflow.processes.process import Parents
-from pyroflow.rows import Rows, count_rows
+from pyroflow.rows import Rows, as_tensors, count_rows
 
 
 class FNP(Module):
@@ -109,16 +119,25 @@ class FNP(Module):
         """Each row's predictive distribution: an equal mixture over draws of u, A and z.
 
         It is a ``Categorical`` or ``Bernoulli`` for classes, and otherwise a ``MixtureSameFamily``.
-        It agrees with ``Predictive`` and is faster. Memory grows as rows times ``num_samples``.
+        It agrees with ``Predictive`` and is faster. A mixture holds all its components.
         """
         self.register()
+        drawn = self.process.draw_in_blocks(x, num_samples, generator)
         with predicting():
-            components = self._likelihood(*self.process.draw(x, num_samples, generator))
-        if isinstance(components, dist.Categorical):
-            checked = None if components.batch_shape.numel() else False
-            return dist.Categorical(logits=components.logits.logsumexp(-2), validate_args=checked)
-        if isinstance(components, dist.Bernoulli):
-            return dist.Bernoulli(components.probs.mean(-1))
+            first = next(drawn)
+            components = self._likelihood(*first)
+            parts = itertools.chain([components], itertools.starmap(self._likelihood, drawn))
+            if isinstance(components, dist.Categorical):
+                logits = torch.cat([part.logits.logsumexp(-2) for part in parts])
+                return dist.Categorical(logits=logits, validate_args=None if len(logits) else False)
+            if isinstance(components, dist.Bernoulli):
+                return dist.Bernoulli(torch.cat([part.probs.mean(-1) for part in parts]))
+            rows = count_rows("x", as_tensors("x", x))
+            check_size("num_samples", num_samples, rows * self.target_shape.numel())
+            if can_concatenate(components):
+                components = concatenate(parts, rows)
+            else:
+                components = self._likelihood(*map(torch.cat, zip(first, *drawn, strict=True)))
         equal = self.process.log_bandwidth.new_zeros(num_samples)
         weights = dist.Categorical(logits=equal).expand(components.batch_shape[:-1])
         return dist.MixtureSameFamily(weights, components)

@@ -12,7 +12,7 @@ from pyroflow.modes import evaluating, predicting
 from pyroflow.module import program_method
 from pyroflow.processes.calibrated import CalibratedPrior, Calibration, calibrate
 from pyroflow.processes.conditionals import call, check_event_shape, join, learn_units, try_out
-from pyroflow.processes.distributions import Edges, ParentsMixture, WithGaps, diagonal_normal
+from pyroflow.processes.distributions import DiagonalNormal, Edges, ParentsMixture, WithGaps
 from pyroflow.processes.kernels import Codes, Kernels
 from pyroflow.processes.observations import Observations, check_matching, gather
 from pyroflow.processes.posterior import Posterior
@@ -180,19 +180,19 @@ class FPVAE(ReferenceProcess):
             if graph := not (step.predicting and self.calibration.done):
                 with reference_plate:
                     with self._weighted(step):
-                        u_reference = step.sample("reference_u", diagonal_normal(reference.u))
+                        u_reference = step.sample("reference_u", DiagonalNormal(reference.u))
                     step.shared("G", self._dag(step, u_reference))
                     with self._weighted(step):
-                        step.sample("reference_z", diagonal_normal(reference.z))
+                        step.sample("reference_z", DiagonalNormal(reference.z))
             if x is None:
                 return
             with leaves_plate:
                 with self._weighted(step):
-                    u = step.sample("u", diagonal_normal(leaves.u))
+                    u = step.sample("u", DiagonalNormal(leaves.u))
                 if graph:
                     step.shared("A", self._bipartite(step, u, u_reference))
                 with self._weighted(step):
-                    step.sample("z", diagonal_normal(leaves.z))
+                    step.sample("z", DiagonalNormal(leaves.z))
 
     @torch.no_grad()
     def generate(
@@ -233,7 +233,7 @@ class FPVAE(ReferenceProcess):
             else:
                 reference, _ = self._encode_for_prediction(None)
                 u = self._prior().sample((size,))
-                edges = Edges(u, diagonal_normal(reference.u).sample(), self._bandwidth()).sample()
+                edges = Edges(u, DiagonalNormal(reference.u).sample(), self._bandwidth()).sample()
                 z = ParentsMixture(edges, self._messages(reference.z)).sample()
             given = self.conform(None, covariates, exposure)
             if given.rows(size) != size:
@@ -387,7 +387,7 @@ class FPVAE(ReferenceProcess):
 
     def _prior(self) -> dist.TorchDistribution:
         if self.prior is None:
-            return diagonal_normal(self.log_bandwidth.new_zeros(2 * self.u_features))
+            return DiagonalNormal(self.log_bandwidth.new_zeros(2 * self.u_features))
         return call(self.prior)
 
     def _messages(self, codes: Tensor) -> Tensor:

@@ -1,20 +1,23 @@
 """The Functional Neural Process up to z: everything but the likelihood."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import pyro
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count
-from pyroflow.modes import is_predicting
+from pyroflow.checks import check_count, check_size
+from pyroflow.modes import evaluating, is_predicting
 from pyroflow.module import program_method
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.processes import graphs
-from pyroflow.processes.distributions import diagonal_normal, parents_average
+from pyroflow.processes.distributions import DiagonalNormal, parents_average
 from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, ReferenceProcess
 from pyroflow.processes.reference import StoredRows, as_labels
-from pyroflow.rows import Rows, blocks
+from pyroflow.rows import Rows, blocks, count_rows, take_rows
+
+BLOCK_DRAWS = 2**15
 
 
 class Latents(NamedTuple):
@@ -94,14 +97,14 @@ class FunctionalProcess(ReferenceProcess):
         reference_plate, leaves_plate = self._plates(step, len(leaves.u))
         messages = self._messages(reference)
         with reference_plate:
-            u_reference = step.shared("reference_u", diagonal_normal(reference.u))
+            u_reference = step.shared("reference_u", DiagonalNormal(reference.u))
             dag = step.shared("G", self._dag(step, u_reference))
             with self._weighted(step):
                 z_reference = step.sample(
                     "reference_z", p_reference := parents_average(dag, messages)
                 )
         with leaves_plate:
-            u = step.shared("u", diagonal_normal(leaves.u))
+            u = step.shared("u", DiagonalNormal(leaves.u))
             edges = step.shared("A", self._bipartite(step, u, u_reference))
             with self._weighted(step):
                 z = step.sample("z", p_leaves := parents_average(edges, messages))
@@ -114,17 +117,17 @@ class FunctionalProcess(ReferenceProcess):
         step, reference, leaves = self._begin(None if is_predicting() else x, is_guide=True)
         reference_plate, leaves_plate = self._plates(step, len(leaves.u))
         with reference_plate:
-            u_reference = step.shared("reference_u", diagonal_normal(reference.u))
+            u_reference = step.shared("reference_u", DiagonalNormal(reference.u))
             step.shared("G", self._dag(step, u_reference))
             with self._weighted(step):
-                step.sample("reference_z", diagonal_normal(reference.z))
+                step.sample("reference_z", DiagonalNormal(reference.z))
         if step.predicting:
             return
         with leaves_plate:
-            u = step.shared("u", diagonal_normal(leaves.u))
+            u = step.shared("u", DiagonalNormal(leaves.u))
             step.shared("A", self._bipartite(step, u, u_reference))
             with self._weighted(step):
-                step.sample("z", diagonal_normal(leaves.z))
+                step.sample("z", DiagonalNormal(leaves.z))
 
     @torch.no_grad()
     def draw(
@@ -135,21 +138,37 @@ class FunctionalProcess(ReferenceProcess):
         All rows share their noise, so a row's draws do not depend on the rows beside it. They
         are that row's marginal; for joint draws over rows use ``Predictive``.
         """
+        u, z = map(torch.cat, zip(*self.draw_in_blocks(x, num_samples, generator), strict=True))
+        return u, z
+
+    @torch.no_grad()
+    def draw_in_blocks(
+        self, x: Rows, num_samples: int, generator: torch.Generator | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """:meth:`draw` for a few rows at a time, so that memory does not grow with them."""
         self.register()
-        check_count("num_samples", num_samples)
-        reference, leaves = self._encode_for_prediction(self._conform(x))
-        messages, count = self._messages(reference), self.reference.count
-        noise: Any = {"generator": generator, "dtype": messages.dtype, "device": messages.device}
-        u_reference = _shift(reference.u, torch.randn(num_samples, count, self.u_features, **noise))
-        u = _shift(leaves.u, torch.randn(num_samples, 1, self.u_features, **noise))
-        uniform = torch.rand(num_samples, 1, count, **noise)
-        z = torch.randn(num_samples, 1, self.z_features, **noise).repeat(1, len(leaves.u), 1)
-        for rows in blocks(len(leaves.u), size := max(1, BLOCK_ENTRIES // count)):
-            for draws in blocks(num_samples, size // max(1, len(leaves.u[rows]))):
-                log_p = graphs.log_kernel(u[draws, rows], u_reference[draws], self._bandwidth())
-                average = graphs.average_parents(graphs.hard_edges(log_p, uniform[draws]), messages)
-                z[draws, rows] = _shift(average, z[draws, rows])
-        return u.transpose(0, 1), z.transpose(0, 1)
+        x, count = self._conform(x), self.reference.count
+        check_size("num_samples", num_samples, count * self.u_features)
+        reference, _ = self._encode_for_prediction(None)
+        messages, bandwidth = self._messages(reference), self._bandwidth()
+
+        def noise(draw: Callable[..., Tensor], *shape: int) -> Tensor:
+            device = messages.device if generator is None else generator.device
+            options = {"generator": generator, "dtype": messages.dtype, "device": device}
+            return draw(num_samples, *shape, **options).to(messages.device)
+
+        u_reference = DiagonalNormal(reference.u).shift(noise(torch.randn, count, self.u_features))
+        u_noise, uniform = noise(torch.randn, 1, self.u_features), noise(torch.rand, 1, count)
+        z_noise = noise(torch.randn, 1, self.z_features)
+        for rows in blocks(count_rows("x", x), max(1, BLOCK_DRAWS // num_samples)):
+            with evaluating(self.encoder):
+                leaves = self._encode_leaves(take_rows(x, rows))
+            u, averages = DiagonalNormal(leaves.u).shift(u_noise), []
+            for draws in blocks(num_samples, max(1, BLOCK_ENTRIES // max(1, u.shape[1] * count))):
+                log_p = graphs.log_kernel(u[draws], u_reference[draws], bandwidth)
+                edges = graphs.hard_edges_(log_p, uniform[draws])
+                averages.append(parents_average(edges, messages).shift(z_noise[draws]))
+            yield u.transpose(0, 1), torch.cat(averages).transpose(0, 1)
 
     def set_reference(self, reference_x: Rows, reference_y: Rows | None = None) -> None:
         """Replace the references, and keep the weights."""
@@ -191,8 +210,3 @@ class FunctionalProcess(ReferenceProcess):
 
     def _as_labels(self, name: str, y: Rows) -> Tensor:
         return as_labels(name, y, self.classes, self.log_bandwidth.dtype)
-
-
-def _shift(parameters: Tensor, noise: Tensor) -> Tensor:
-    loc, log_scale = parameters.chunk(2, -1)
-    return torch.addcmul(loc, log_scale.exp(), noise)

@@ -1,11 +1,13 @@
 """The tensor algebra of graphs over a reference set: N points, R references, no Pyro."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _WEAKEST_EDGE = 1e-20  # below it, the gradient of an edge's logarithm would overflow
+_CLOSEST = 1e-6  # minus the log probability of an edge between two points that coincide
 
 
 def ordering(u: Tensor) -> Tensor:
@@ -18,9 +20,10 @@ def ordering(u: Tensor) -> Tensor:
 
 
 def may_be_parent(u: Tensor) -> Tensor:
-    """``(..., R, R)``: whether reference j (a column) comes before i (a row) in the DAG."""
+    """``(..., R, R)``: 1 if reference j (a column) comes before i (a row) in the DAG, or 0."""
     score = ordering(u.detach())
-    return score.unsqueeze(-1) > score.unsqueeze(-2)
+    allowed = score.new_empty(*score.shape, score.shape[-1])  # booleans are slow to multiply by
+    return torch.gt(score.unsqueeze(-1), score.unsqueeze(-2), out=allowed)
 
 
 def log_kernel(u: Tensor, u_reference: Tensor, bandwidth: Tensor) -> Tensor:
@@ -29,13 +32,22 @@ def log_kernel(u: Tensor, u_reference: Tensor, bandwidth: Tensor) -> Tensor:
     >>> log_kernel(torch.tensor([[0.0]]), torch.tensor([[1.0], [3.0]]), torch.tensor(0.25))
     tensor([[ -2., -18.]])
     """
-    # One matrix product, of rows (u, |u|^2, 1) and (r, 1, |r|^2). Centring limits cancellation.
-    centre = u_reference.detach().mean(-2, keepdim=True)
-    u, u_reference = u - centre, u_reference - centre
-    square, square_reference = (-0.5 * v.square().sum(-1, keepdim=True) for v in (u, u_reference))
+    return _squares(*_centred(u, u_reference), -bandwidth)
+
+
+def _centred(u: Tensor, u_reference: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Both, moved so that :func:`_squares` loses little to cancellation."""
+    centre = (u if u_reference is None else u_reference).detach().mean(-2, keepdim=True)
+    return (u := u - centre), u if u_reference is None else u_reference - centre
+
+
+def _squares(u: Tensor, u_reference: Tensor, scale: Tensor) -> Tensor:
+    """``|u - r|^2 / 2 scale`` by one matrix product, of rows (u, |u|^2, 1) and (-2r, 1, |r|^2)."""
+    square = (u * u).sum(-1, keepdim=True)
+    other = square if u_reference is u else (u_reference * u_reference).sum(-1, keepdim=True)
     left = torch.cat([u, square, torch.ones_like(square)], -1)
-    right = torch.cat([u_reference, torch.ones_like(square_reference), square_reference], -1)
-    return left @ (right / bandwidth).mT
+    right = torch.cat([-2 * u_reference, torch.ones_like(other), other], -1)
+    return left @ (right / (2 * scale)).mT
 
 
 def log_expected_kernel(difference: Tensor, variance: Tensor, bandwidth: Tensor) -> Tensor:
@@ -46,18 +58,56 @@ def log_expected_kernel(difference: Tensor, variance: Tensor, bandwidth: Tensor)
 
 def log_complement(log_p: Tensor) -> Tensor:
     """log(1 - p), kept finite where two points coincide and p is 1."""
-    return (-log_p.clamp(max=-1e-6).expm1()).log()
+    return (-log_p.clamp(max=-_CLOSEST).expm1()).log()
 
 
-def hard_edges(log_p: Tensor, uniform: Tensor) -> Tensor:
-    """Bernoulli draws from log probabilities and uniform noise."""
-    return (log_p.detach() - uniform.log()).sign_().clamp_(min=0)  # faster than casting booleans
+def hard_edges_(log_p: Tensor, uniform: Tensor) -> Tensor:
+    """Bernoulli draws from uniform noise, written over their log probabilities."""
+    return log_p.gt_(uniform.log())
 
 
-def relaxed_edges(log_p: Tensor, uniform: Tensor, temperature: float) -> Tensor:
-    """Concrete draws in (0, 1). They pass 1/2 exactly where :func:`hard_edges` are 1."""
-    logits = log_p - log_complement(log_p)
-    return ((logits - uniform.logit(eps=1e-30)) / temperature).sigmoid()
+def relaxed_edges(
+    u: Tensor, u_reference: Tensor | None, bandwidth: Tensor, noise: Tensor, temperature: float
+) -> Tensor:
+    """Concrete draws in (0, 1), from logistic ``noise``. Without references, a DAG among ``u``.
+
+    They pass 1/2 with the probability that :func:`log_kernel` gives.
+    """
+    return _RelaxedEdges.apply(u, u_reference, bandwidth, noise, temperature)
+
+
+class _RelaxedEdges(torch.autograd.Function):
+    """Autograd would keep a dozen N x R tensors, and pass over each twice. This keeps two."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, u: Tensor, others: Tensor | None, s: Tensor, noise: Tensor, temperature: float
+    ) -> Tensor:
+        ctx.acyclic, ctx.temperature = others is None, temperature
+        points, references = _centred(u, others)
+        odds_against = _squares(points, references, s).clamp_(_CLOSEST, 80).expm1_()
+        edges = odds_against.expand(noise.shape).log()
+        edges = edges.sub_(noise).mul_(-1 / temperature).sigmoid_()
+        if others is None:
+            edges = edges.mul_(may_be_parent(u))
+        ctx.save_for_backward(points, references, s, odds_against, edges)
+        return edges
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        points, references, s, odds_against, edges = ctx.saved_tensors
+        # An edge's logit is -log(exp(d) - 1), where d = |u - r|^2 / 2s.
+        pull = torch.ops.aten.sigmoid_backward(gradient, edges)
+        pull, factor = pull.addcdiv_(pull, odds_against), 1 / (ctx.temperature * s)
+        of_u = (pull @ references).addcmul_(pull.sum(-1, True), points, value=-1).mul_(factor)
+        of_r = (pull.mT @ points).addcmul_(pull.sum(-2)[..., None], references, value=-1)
+        of_r = of_r.mul_(factor)
+        # Doubling every point is the same as quartering s.
+        of_s = ((of_u * points).sum() + (of_r * references).sum()) / (-2 * s)
+        return (
+            (of_u + of_r, None, of_s, None, None) if ctx.acyclic else (of_u, of_r, of_s, None, None)
+        )
 
 
 def average_parents(edges: Tensor, messages: Tensor) -> Tensor:
@@ -67,7 +117,9 @@ def average_parents(edges: Tensor, messages: Tensor) -> Tensor:
     tensor([[3.],
             [0.]])
     """
-    return edges @ messages / edges.sum(-1, keepdim=True).clamp(min=1)
+    sums = edges @ torch.nn.functional.pad(messages, (0, 1), value=1.0)  # the last one counts
+    total, count = sums.split([messages.shape[-1], 1], -1)
+    return total * count.clamp(min=1).reciprocal()
 
 
 def log_edges(edges: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_finite
+from pyroflow.checks import check_count, check_finite, checks_values
 from pyroflow.rows import Rows, as_tensors, count_rows
 
 
@@ -67,7 +67,7 @@ def gather(prefix: str, x: Rows, covariates: Rows, exposure: Rows) -> Rows:
                 shape = "(rows, covariates)" if dims == 2 else "(rows,)"
                 raise ValueError(f"{prefix}{name} must be a tensor or array of shape {shape}.")
             check_finite(prefix + name, part)
-    if exposure is not None and not (parts["exposure"] > 0).all():
+    if exposure is not None and checks_values() and not (parts["exposure"] > 0).all():
         raise ValueError(f"{prefix}exposure has {parts['exposure'].min():g}. Pass values above 0.")
     return Observations(x, **parts).packed
 

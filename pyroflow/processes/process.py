@@ -13,7 +13,7 @@ from pyroflow.checks import check_count, check_finite, check_positive
 from pyroflow.modes import evaluating
 from pyroflow.module import Module
 from pyroflow.processes import graphs
-from pyroflow.processes.distributions import Edges, diagonal_normal
+from pyroflow.processes.distributions import DiagonalNormal, Edges
 from pyroflow.processes.free_bits import KLWeight
 from pyroflow.processes.reference import ReferenceCache, StoredRows
 from pyroflow.processes.step import Step
@@ -130,7 +130,7 @@ class ReferenceProcess(Module):
         reference, count = self.encode(self.reference.rows).u, self.reference.count
         every = torch.cat([reference, self.encode(x).u])
         no_parent, children = every.new_zeros(len(every)), every.new_zeros(count)
-        for u in diagonal_normal(every).sample((num_samples,)):
+        for u in DiagonalNormal(every).sample((num_samples,)):
             for part in blocks(len(u), max(1, BLOCK_ENTRIES // count)):
                 edges = Edges(u[part], u[:count], self._bandwidth()).probs
                 edges.diagonal(part.start).zero_()
@@ -179,13 +179,12 @@ class ReferenceProcess(Module):
     def _adapt(self, step: Step, priors: dict[str, Distribution]) -> None:
         """Move the KL weight by this step's mean KL per dimension of z."""
         if step.guide_sites and self.multiplier.adapting:
-            with torch.no_grad():
-                kl = []
-                for name, prior in priors.items():
-                    site = step.guide_sites[self.prefix + name]
-                    if (z := site["value"]).numel():
-                        kl.append(site["fn"].log_prob(z) - prior.log_prob(z))
-                self.multiplier.adapt(torch.cat(kl, -1).mean() / self.z_features)
+            kl = []
+            for name, prior in priors.items():
+                site = step.guide_sites[self.prefix + name]
+                if (z := site["value"]).numel():
+                    kl.append((site["fn"].log_prob(z) - prior.log_prob(z)).detach())
+            self.multiplier.adapt(torch.cat(kl, -1).mean() / self.z_features)
 
     def _conform(self, x: Rows) -> Rows:
         return self.reference.conform("x", x, self.log_bandwidth.dtype)
@@ -211,10 +210,12 @@ class ReferenceProcess(Module):
 
     def _encode_for_prediction(self, x: Rows | None) -> tuple[Encoding, Encoding]:
         with evaluating(self.encoder):
-            reference = self._encoded_reference()
-            empty = x is None or not count_rows("x", x)
-            leaves = reference[:0] if empty else self._encode_in_blocks(x)
-        return self._split(reference), self._split(leaves)
+            return self._split(self._encoded_reference()), self._encode_leaves(x)
+
+    def _encode_leaves(self, x: Rows | None) -> Encoding:
+        if x is None or not count_rows("x", x):
+            return self._split(self.log_bandwidth.new_empty(0, self.posterior.out_features))
+        return self._split(self._encode_in_blocks(x))
 
     def _encoded_reference(self) -> Tensor:
         if torch.is_grad_enabled():

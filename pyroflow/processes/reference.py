@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from pyroflow.checks import check_count, check_finite
+from pyroflow.checks import check_count, check_finite, checks_values
 from pyroflow.module import HoldsData
 from pyroflow.rows import Rows, as_tensors, column_names, count_rows, named_tensors, take_rows
 
@@ -42,7 +42,7 @@ def as_labels(name: str, y: Rows, classes: int | None, dtype: torch.dtype) -> Te
     labels = y.long()
     if y.dim() != 1:
         raise ValueError(f"{name} has shape {tuple(y.shape)}. Pass classes in shape (rows,).")
-    if (wrong := (labels != y) | (labels < 0) | (labels >= classes)).any():
+    if checks_values() and (wrong := (labels != y) | (labels < 0) | (labels >= classes)).any():
         raise ValueError(
             f"{name} holds {y[wrong][0].item()}, but there are {classes} classes. "
             f"Number them from 0 to {classes - 1}."
@@ -77,6 +77,8 @@ class StoredRows(HoldsData):
 
     @property
     def rows(self) -> Rows:
+        if self.outline == 0:
+            return self._buffers["part0"]
         numbers, structure = tree_flatten(self.outline)
         return tree_unflatten([self._buffers[f"part{number}"] for number in numbers], structure)
 
@@ -106,7 +108,8 @@ class StoredRows(HoldsData):
         return rows
 
     def _check_values(self, path: str, tensor: Tensor) -> None:
-        check_finite(path, tensor.nan_to_num(0, torch.inf, -torch.inf) if self.gaps else tensor)
+        if checks_values():
+            check_finite(path, tensor.nan_to_num(0, torch.inf, -torch.inf) if self.gaps else tensor)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take as many rows as were saved."""

@@ -1,6 +1,7 @@
-"""Whether a program can be trained in minibatches, and how many an epoch has."""
+"""Whether a program can be trained in minibatches, and how many a run has."""
 
 import math
+from dataclasses import dataclass
 from operator import length_hint
 
 import torch
@@ -8,10 +9,35 @@ from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMes
 
 from pyroflow.checks import check_count
 from pyroflow.rows import Rows
+from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import Layout, few_row_traces, quietly, sample_sites
-from pyroflow.training.programs import Batches, Program, trace
+from pyroflow.training.programs import Program, trace
 
 DEFAULT_BATCH_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The course of a run.
+
+    Attributes:
+        steps: In an epoch; 0 for a stream of unknown length.
+        scaled: Whether each loss stands for all the rows.
+        shard: This process's rank, and the number of processes.
+        copied: Whether every process has all of each batch.
+    """
+
+    steps: int
+    scaled: bool
+    epochs: int
+    validate_every: int
+    patience: int
+    shard: tuple[int, int]
+    copied: bool
+
+    def done(self, epoch: int, batches: int) -> float:
+        """The share of the run that is over."""
+        return (epoch - 1 + (min(1, batches / self.steps) if self.steps else 0)) / self.epochs
 
 
 def plan_epoch(program: Program, batches: Batches, batch_size: int | None) -> tuple[int, bool]:

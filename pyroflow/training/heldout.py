@@ -17,8 +17,9 @@ from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import MatchedFlow, innermost
 from pyroflow.modes import evaluating_all, predicting
 from pyroflow.rows import Rows, blocks, count_rows
+from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import Layout, sample_sites
-from pyroflow.training.programs import Batches, Program, trace
+from pyroflow.training.programs import Program, trace
 
 BLOCK_ROWS = 512
 BLOCK_ENTRIES = 2**21

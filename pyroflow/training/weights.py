@@ -1,7 +1,7 @@
 """A program's weights during a fit: their optimiser, their running average and their best copy."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,105 +11,125 @@ from pyro.nn import PyroModule
 from pyro.poutine import Trace
 from torch import Tensor, nn
 
+from pyroflow.module import HoldsData
 from pyroflow.nn.members import MemberLinear
-from pyroflow.training.muon import Muon
+from pyroflow.training.optimizers import Adam, Muon, VariationalAdam
 from pyroflow.training.programs import Program
-
-# A posterior's mean may have to travel much further than any weight of a network.
-VARIATIONAL_RATE = 10.0
 
 
 class Weights:
-    """Adam over every parameter that the program's traces or modules turn out to have."""
+    """Every parameter that the program's traces or modules turn out to have.
+
+    Attributes:
+        modules: Those that the program owns or was seen to call, in that order.
+        average: Each weight's running average. Gradients come in the order of its keys.
+    """
 
     def __init__(self, program: Program, learning_rate: float, warmup: int = 0) -> None:
         self.program, self.learning_rate, self.warmup = program, learning_rate, warmup
-        self.modules = set(program.modules)
-        self.names: set[str] = set()
+        self.modules = dict.fromkeys(program.modules)
+        self.in_store: dict[str, Tensor] = {}
         self.average: dict[Tensor, Tensor] = {}
-        self.variational: list[Tensor] = []
-        self.kept: list[tuple[Tensor, Tensor]] = []
-        self.optimizer: torch.optim.Optimizer | None = None
-        layers = (layer for module in program.modules for layer in module.modules())
-        self.muon = Muon(m.weight for m in layers if isinstance(m, MemberLinear) and m.orthogonal)
+        self.buffers: list[Tensor] = []
+        self.kept: dict[Tensor, Tensor] = {}
+        self.adam, self.variational, self.muon = self.optimizers = Adam(), VariationalAdam(), Muon()
         self.steps = 0
 
-    def step(self, loss: Tensor, params: Trace, done: float) -> None:
-        """One update, from a loss, the trace of its parameters and the share of the run done."""
-        if not self.steps or not self.names.issuperset(params.nodes):
+    def gradients(self, loss: Tensor, params: Trace) -> list[Tensor | None]:
+        """From a loss, and the trace of its parameters."""
+        if not self.average or not self.in_store.keys() >= params.nodes.keys():
             self._discover(params)
-        if self.optimizer is None or not loss.requires_grad:
+        if not (self.average and loss.requires_grad):
             raise ValueError(
                 "The program has nothing to train. Call its flows and heads inside the model, "
                 "register other networks with pyro.module, and do not fit under torch.no_grad()."
             )
-        loss.backward()
+        try:
+            loss.backward()
+            return [weight.grad for weight in self.average]
+        finally:
+            for weight in self.average:
+                weight.grad = None
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor | None], done: float) -> None:
+        """One update, when the share ``done`` of the run is over."""
         rate = self.learning_rate * 0.5 * (1 + math.cos(math.pi * done))
         rate *= min(1, (self.steps + 1) / (self.warmup + 1))
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["relative_rate"]
-        before = _copies(self.variational if done < 0.5 else ())
-        self.muon.step(rate)  # Adam then finds no gradient in these weights
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        given = {w: g for w, g in zip(self.average, gradients, strict=True) if g is not None}
+        for optimizer in self.optimizers:
+            if own := {weight: given[weight] for weight in optimizer.state if weight in given}:
+                optimizer.step(own, rate, done)
         self.steps += 1
-        with torch.no_grad():
-            # At first these steps grow with the parameter, so that it can reach any magnitude.
-            for weight, old in before:
-                weight.copy_(old.lerp(weight, old.abs().clamp(min=1) ** min(1, 2 - 4 * done)))
-            # The average spans about the last tenth of the steps so far.
-            torch._foreach_lerp_([*self.average.values()], [*self.average], 10 / (9 + self.steps))
+        # The average spans about the last tenth of the steps so far.
+        torch._foreach_lerp_([*self.average.values()], [*self.average], 10 / (9 + self.steps))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the running average in the place of the weights."""
         current = _copies(self.average)
-        _assign(self.average.items())
         try:
+            _assign(self.average)
             yield
         finally:
             _assign(current)
 
     def keep(self) -> None:
-        """Remember the weights and the buffers that change with them, for :meth:`restore`."""
-        if not all(weight.isfinite().all() for weight in self.average):
+        """Remember the average and the buffers that change with it, for :meth:`restore`."""
+        if not all(average.isfinite().all() for average in self.average.values()):
             raise FloatingPointError("The weights are not finite. Lower learning_rate.")
-        buffers = {buffer: None for module in self.modules for buffer in module.buffers()}
-        self.kept = _copies([*self.average, *buffers])
+        averages = {weight: average.clone() for weight, average in self.average.items()}
+        self.kept = averages | _copies(self.buffers)
 
     def restore(self) -> None:
         _assign(self.kept)
 
+    def state(self, kept: bool = True) -> dict[str, Tensor]:
+        """The tensors that a run goes on from, not copied, under names that another run shares."""
+        names = {weight: name for name, weight in self.in_store.items()}
+        for number, module in reversed([*enumerate(self.modules)]):
+            own = (*module.named_parameters(), *module.named_buffers())
+            names |= {tensor: f"{number}.{path}" for path, tensor in own}
+        state = {}
+        for tensor in (*self.average, *self.buffers):
+            parts = [tensor, self.kept[tensor]] if kept else [tensor]
+            if tensor in self.average:
+                parts += [self.average[tensor]]
+                parts += [part for each in self.optimizers for part in each.state.get(tensor, ())]
+            state |= {f"{names[tensor]}:{place}": part for place, part in enumerate(parts)}
+        return state
+
+    def find_buffers(self) -> None:
+        """List the buffers that training may change: all but data."""
+        layers = (layer for module in self.modules for layer in module.modules())
+        own = (layer.buffers(False) for layer in layers if not isinstance(layer, HoldsData))
+        self.buffers = list({buffer: None for buffers in own for buffer in buffers})
+        self.kept = _copies(b for b in self.buffers if b not in self.kept) | self.kept
+
     def _discover(self, params: Trace) -> None:
-        self.names.update(params.nodes)
         owned = (weight for module in self.program.modules for weight in module.parameters())
-        found: dict[Tensor, bool] = {weight: False for weight in owned if weight.requires_grad}
+        found = {weight: self.adam for weight in owned if weight.requires_grad}
         site: Any
-        for site in params.nodes.values():
-            weight = site["value"].unconstrained()
-            found[weight] = not isinstance(weight, nn.Parameter)
+        for name, site in params.nodes.items():
+            self.in_store[name] = weight = site["value"].unconstrained()
+            found[weight] = self.adam if isinstance(weight, nn.Parameter) else self.variational
             # pyro.module's layers keep their own weights when the store has older ones.
-            found |= {own: False for own in site["args"][1:] if isinstance(own, nn.Parameter)}
+            for own in site["args"][1:]:
+                if isinstance(own, nn.Parameter):
+                    found[own], self.in_store[name + " (own)"] = self.adam, own
+        chosen: dict[Tensor, Any] = dict(found)
         for module in self.modules:
             if isinstance(module, AutoGuide | AutoMessenger):
-                found |= dict.fromkeys(_posterior_parameters(module), True)
-        for variational in (False, True):
-            new = [w for w, kind in found.items() if kind == variational and w not in self.average]
-            if new:
-                self._add(new, variational)
-
-    def _add(self, weights: list[Tensor], variational: bool) -> None:
-        for weight in weights:
-            weight.grad = None
-            self.average[weight] = weight.detach().clone()
-        group = {"params": weights, "relative_rate": 1.0, "betas": (0.9, 0.99)}
-        if variational:  # their first gradients can be huge, and must soon be forgotten
-            group |= {"relative_rate": VARIATIONAL_RATE, "betas": (0.9, 0.95)}
-            self.variational += weights
-        if self.optimizer is None:
-            self.optimizer = torch.optim.Adam([group], fused=True)
-        else:
-            self.optimizer.add_param_group(group)
+                chosen |= dict.fromkeys(_posterior_parameters(module), self.variational)
+        for layer in (layer for module in self.program.modules for layer in module.modules()):
+            if isinstance(layer, MemberLinear) and layer.orthogonal and layer.weight in chosen:
+                chosen[layer.weight] = self.muon
+        for weight, optimizer in chosen.items():
+            if weight not in self.average:
+                weight.grad = None
+                self.average[weight], self.kept[weight] = (weight.detach().clone() for _ in "ak")
+                optimizer.add(weight)
+        self.find_buffers()
 
 
 def _posterior_parameters(guide: nn.Module) -> Iterator[Tensor]:
@@ -120,11 +140,11 @@ def _posterior_parameters(guide: nn.Module) -> Iterator[Tensor]:
             yield from _posterior_parameters(child)
 
 
-def _copies(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    return [(tensor, tensor.detach().clone()) for tensor in tensors]
+def _copies(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    return {tensor: tensor.detach().clone() for tensor in tensors}
 
 
 @torch.no_grad()
-def _assign(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    for tensor, value in pairs:
+def _assign(values: dict[Tensor, Tensor]) -> None:
+    for tensor, value in values.items():
         tensor.copy_(value)

@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_finite
+from pyroflow.checks import check_count, check_finite, checks_values
 from pyroflow.modes import evaluating, is_predicting, predicting
 from pyroflow.module import Module, program_method
 from pyroflow.processes.conditionals import check_event_shape
@@ -310,7 +310,8 @@ class ResidualFNP(Module):
         if weight is None:
             return like.new_ones(rows)
         weight = torch.as_tensor(as_tensors(name, weight)).to(like)
-        if weight.shape != (rows,) or not (weight.isfinite() & (weight >= 0)).all():
+        wrong = checks_values() and not (weight.isfinite() & (weight >= 0)).all()
+        if weight.shape != (rows,) or wrong:
             raise ValueError(
                 f"{name} must hold one finite number, 0 or more, for each of {rows} rows."
             )

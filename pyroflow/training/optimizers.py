@@ -1,0 +1,90 @@
+"""The update rules of ``fit``: for networks, for posteriors, and for stacks of hidden layers."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+# An odd quintic that, applied five times, takes singular values from 0.003..1 to about 1.
+_QUINTIC = 3.4445, -4.775, 2.0315
+_MOMENTUM = 0.95
+_ADAM_STEP = 0.2  # the typical size of Adam's steps, which lets both use one learning rate
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Keep the singular vectors of ``(count, rows, columns)``; bring the values near 1.
+
+    >>> values = torch.linalg.svdvals(orthogonalise(torch.randn(2, 9, 4)))
+    >>> bool(((values - 1).abs() < 0.35).all())
+    True
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    linear, cubic, quintic = _QUINTIC
+    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-20)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear
+        )
+    return x
+
+
+class Adam:
+    """torch's fused Adam, with its state in plain lists that exist before the first step."""
+
+    square_decay = 0.99
+
+    def __init__(self) -> None:
+        self.state: dict[Tensor, list[Tensor]] = {}
+
+    def add(self, weight: Tensor) -> None:
+        steps = weight.new_zeros((), dtype=torch.float32)
+        self.state[weight] = [torch.zeros_like(weight), torch.zeros_like(weight), steps]
+
+    def step(self, gradients: dict[Tensor, Tensor], rate: float, done: float) -> None:
+        means, squares, steps = map(list, zip(*map(self.state.__getitem__, gradients), strict=True))
+        adam(
+            *([*gradients], [*gradients.values()], means, squares, [], steps),
+            fused=True,
+            lr=rate,
+            beta1=0.9,
+            beta2=self.square_decay,
+            eps=1e-8,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+class VariationalAdam(Adam):
+    """A posterior's mean may have to travel much further than any weight of a network."""
+
+    square_decay = 0.95  # the first gradients can be huge, and must soon be forgotten
+
+    def step(self, gradients: dict[Tensor, Tensor], rate: float, done: float) -> None:
+        before = {weight: weight.clone() for weight in gradients if done < 0.5}
+        super().step(gradients, 10 * rate, done)
+        # At first the steps grow with the parameter, so that it can reach any magnitude.
+        for weight, old in before.items():
+            weight.copy_(old.lerp(weight, old.abs().clamp(min=1) ** min(1, 2 - 4 * done)))
+
+
+class Muon:
+    """Momentum with orthogonalised steps. torch's own takes single matrices only."""
+
+    def __init__(self) -> None:
+        self.state: dict[Tensor, list[Tensor]] = {}
+
+    def add(self, weight: Tensor) -> None:
+        self.state[weight] = [torch.zeros_like(weight)]
+
+    def step(self, gradients: dict[Tensor, Tensor], rate: float, done: float) -> None:
+        for shape in {weight.shape for weight in gradients}:  # layers of one shape share the work
+            alike = [weight for weight in gradients if weight.shape == shape]
+            own, momenta = [gradients[w] for w in alike], [self.state[w][0] for w in alike]
+            torch._foreach_lerp_(momenta, own, 1 - _MOMENTUM)
+            steps = orthogonalise(torch.cat(torch._foreach_lerp(own, momenta, _MOMENTUM)))
+            size = rate * _ADAM_STEP * math.sqrt(max(shape[1:]))
+            torch._foreach_sub_(alike, steps.chunk(len(alike)), alpha=size)

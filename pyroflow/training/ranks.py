@@ -1,0 +1,89 @@
+"""The processes that share a fit under ``torchrun``, or one process alone."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+
+_ALONE = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Under ``torchrun``, let this process :func:`fit` and :func:`save` a model of its own."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
+
+
+def is_first() -> bool:
+    """Whether this is the process that logs and saves."""
+    started = distributed.is_available() and distributed.is_initialized()
+    return _ALONE.get() or not started or distributed.get_rank() == 0
+
+
+class Ranks:
+    """Every process must make the same calls, in the same order."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        if _ALONE.get() or not distributed.is_available():
+            return
+        if distributed.is_torchelastic_launched() and not distributed.is_initialized():
+            distributed.init_process_group()
+        if distributed.is_initialized():
+            self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+            self.host = _host_group(distributed.group.WORLD)
+
+    def gather(self, value: T) -> list[T]:
+        """Each process's ``value``."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value, self.host)
+        return values
+
+    @contextmanager
+    def together(self, *counts: float) -> Iterator[list[float]]:
+        """An error inside stops every process. On leaving, the list holds its sums over them."""
+        totals = [*counts]
+        if self.size == 1:
+            yield totals
+            return
+        failed = True
+        try:
+            yield totals
+            failed = False
+        finally:
+            message = torch.tensor([failed, *totals], dtype=torch.float64)
+            distributed.all_reduce(message, group=self.host)
+        failures, *totals[:] = message.tolist()
+        if failures:
+            raise RuntimeError(f"Rank {self.rank} stops because another failed. See its error.")
+
+    @torch.no_grad()
+    def add_up(self, tensors: Sequence[Tensor], firsts: Sequence[Tensor] = ()) -> None:
+        """In place: sum ``tensors`` over the processes, and give ``firsts`` rank 0's values."""
+        if self.rank:
+            for tensor in firsts:
+                tensor.zero_()
+        every = [*tensors, *firsts]
+        for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in every):
+            alike = [tensor for tensor in every if (tensor.dtype, tensor.device) == kind]
+            flat = torch.cat([tensor.flatten() for tensor in alike])
+            distributed.all_reduce(flat, group=self.host if flat.is_cpu else None)
+            for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+
+@functools.cache
+def _host_group(world: Any) -> Any:
+    """For tensors on the CPU, which the GPUs' backend does not take."""
+    return world if "gloo" in distributed.get_backend() else distributed.new_group(backend="gloo")

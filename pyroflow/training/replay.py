@@ -1,0 +1,151 @@
+"""Training steps that skip Pyro, Python and autograd, by replaying an earlier step's operations."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from pyroflow.rows import Rows
+from pyroflow.training.recording import Diverged, record
+
+FIRST_WAIT = 3
+MAX_SHAPES = 8
+_KNOWN = "torch.", "pyro.", "pyroflow."
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_CONTENTS = {"_parameters", "_buffers", "_modules", *_HOOKS}
+_PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device
+
+
+@dataclass
+class _Attempt:
+    seen: int = 0
+    due: int = FIRST_WAIT
+    run: Callable[..., Any] | None = None
+    verified: bool = False
+
+    def give_up(self) -> None:
+        """For now: a branch that changed once, as when units settle, may not do so again."""
+        self.run, self.verified, self.due = None, False, 3 * self.seen
+
+
+class Replayer:
+    """Stands in for ``step``, a function from a batch to tensors.
+
+    A recording is used only once it has matched ``step`` bit for bit on another batch, and only
+    while each value that Python read from a tensor stays the same. So it changes no result.
+
+    Args:
+        step: It may draw from torch's generator on the CPU, and write to ``buffers``.
+        buffers: They are put back if a replay has to be abandoned.
+    """
+
+    def __init__(self, step: Callable[[Rows], Any], buffers: list[Tensor]) -> None:
+        self.step, self.buffers = step, buffers
+        self.copies = [buffer.detach().clone() for buffer in buffers]
+        self.attempts: dict[Hashable, _Attempt] = {}
+        self.replayed = 0
+
+    def __call__(self, batch: Rows) -> Any:
+        leaves = tree_flatten(batch)[0]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        key = tuple(_layout(leaf) for leaf in leaves)
+        if key not in self.attempts and len(self.attempts) >= MAX_SHAPES:
+            return self.step(batch)
+        attempt = self.attempts.setdefault(key, _Attempt())
+        attempt.seen += 1
+        if attempt.run is None and attempt.seen < attempt.due:
+            return self.step(batch)
+        rewind = self._mark()
+        try:
+            if attempt.run is None:
+                result, attempt.run = record(lambda: self.step(batch), tensors)
+                return result
+            result = attempt.run(*tensors)
+        except (Diverged, RuntimeError, IndexError):  # if the fault is real, the step raises it
+            attempt.give_up()
+            rewind()
+            return self.step(batch)
+        if attempt.verified:
+            self.replayed += 1
+            return result
+        replayed = tree_map_only(Tensor, torch.clone, self._with_effects(result))
+        rewind()
+        result = self.step(batch)
+        attempt.verified = all(map(_same, replayed, self._with_effects(result)))
+        if not attempt.verified:
+            attempt.give_up()
+        return result
+
+    @torch.no_grad()
+    def _mark(self) -> Callable[[], None]:
+        generator = torch.get_rng_state()
+        if self.buffers:
+            torch._foreach_copy_(self.copies, self.buffers)
+
+        @torch.no_grad()
+        def rewind() -> None:
+            torch.set_rng_state(generator)
+            if self.buffers:
+                torch._foreach_copy_(self.buffers, self.copies)
+
+        return rewind
+
+    def _with_effects(self, result: Any) -> list[Any]:
+        return [*tree_leaves(result), *self.buffers, torch.get_rng_state()]
+
+
+def _layout(leaf: object) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.stride(), leaf.dtype
+    return leaf if isinstance(leaf, _PLAIN) else id(leaf)
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.shape == second.shape and torch.equal(first, second)
+
+
+def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
+    """List all that steers ``value`` in ``found``. Say if only pyroflow, Pyro and torch do.
+
+    A user's code may depend on Python state that no recording would see change.
+    """
+    if isinstance(value, _PLAIN):
+        found.append(value)
+        return True
+    if isinstance(value, Tensor):
+        found.append((value.data_ptr(), value.requires_grad))
+        return True
+    if id(value) in seen:
+        return True
+    seen.add(id(value))
+    if isinstance(value, type):
+        return _is_known(value)
+    known, parts = True, value
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        found.append(value)
+        known = f"{value.__module__}.".startswith(_KNOWN)
+        parts = [cell.cell_contents for cell in getattr(value, "__closure__", None) or () if known]
+    elif isinstance(value, dict):
+        parts = value.values()
+    elif not isinstance(value, list | tuple | set):
+        known, own = _is_known(type(value)), getattr(value, "__dict__", {})
+        parts = own.values()
+        if isinstance(value, nn.Module):
+            parts = [p for name, p in own.items() if name[0] != "_" or (name in _CONTENTS and p)]
+    return all([known, *(settings(part, found, seen) for part in parts)])
+
+
+@functools.lru_cache
+def _is_known(cls: type) -> bool:
+    bases = (base.__module__ for base in cls.__mro__[1:])
+    return cls.__module__.startswith(_KNOWN) and all(
+        module.startswith(_KNOWN) or module in sys.stdlib_module_names for module in bases
+    )

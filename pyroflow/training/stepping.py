@@ -1,0 +1,109 @@
+"""From a batch to its loss and gradients."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyroflow.checks import trusting
+from pyroflow.modes import watching
+from pyroflow.module import registered
+from pyroflow.rows import Rows
+from pyroflow.training.layout import sample_sites
+from pyroflow.training.programs import Program, arguments, trace
+from pyroflow.training.replay import Replayer, settings
+from pyroflow.training.weights import Weights
+
+
+class Result(NamedTuple):
+    loss: Tensor
+    gradients: list[Tensor | None]
+
+
+class Stepper:
+    """Runs a program on batches, by replay where that is known to be safe or was asked for."""
+
+    def __init__(self, program: Program, elbo: Any, weights: Weights, replay: bool | None) -> None:
+        self.program, self.elbo, self.weights, self.replay = program, elbo, weights, replay
+        self.checked = True
+        self.replayer: Replayer | None = None
+        self.steered_by: list[Any] = []
+
+    def __call__(self, batch: Rows) -> Result:
+        if not self.weights.average:
+            with _finding_modules(self.weights):
+                result = Result(*self._run(batch, known=False))
+            self.refresh()
+            return result
+        return Result(*(self.replayer or self._run)(batch))
+
+    def refresh(self) -> None:
+        """Drop the recordings if anything has changed that they would not follow."""
+        found: list[Any] = [self.checked, len(self.weights.average)]
+        known = settings([*self.program.parts, *self.weights.modules], found, set())
+        if found != self.steered_by and self.weights.average:
+            self.steered_by = found
+            self.weights.find_buffers()
+            on_cpu = all(weight.is_cpu for weight in self.weights.average)
+            wanted = on_cpu and (known if self.replay is None else self.replay)
+            self.replayer = Replayer(self._run, self.weights.buffers) if wanted else None
+
+    def check(self, loss: float, batch: Rows, step: int) -> None:
+        """Raise if ``loss`` is not finite, and say why."""
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"The loss is {loss} at step {step}{self._blame(batch)}. Check the data for "
+                "impossible values, standardise the inputs, or lower learning_rate."
+            )
+
+    def _run(self, batch: Rows, known: bool = True) -> Any:
+        args, kwargs = arguments(batch)
+        with (
+            pyro.validation_enabled(self.checked and pyro.infer.is_validation_enabled()),
+            nullcontext() if self.checked else trusting(),
+            registered(self.weights.modules if known else ()),
+            poutine.trace(param_only=True) as params,
+        ):
+            model, guide = self.program.model, self.program.guide
+            loss = torch.as_tensor(self.elbo.differentiable_loss(model, guide, *args, **kwargs))
+        return loss.detach(), self.weights.gradients(loss, params.trace)
+
+    @torch.no_grad()
+    def _blame(self, batch: Rows) -> str:
+        try:
+            with pyro.validation_enabled(False), trusting():
+                guide = trace(self.program.guide, batch)
+                model = trace(poutine.replay(self.program.model, guide), batch)
+                names = {
+                    name: None
+                    for found in (guide, model)
+                    for name, site in sample_sites(found).items()
+                    if not site["fn"].log_prob(site["value"]).isfinite().all()
+                }
+        except (ValueError, RuntimeError) as error:
+            return f" ({error})"
+        return f", from sites {list(names)}" if names else ""
+
+
+@contextmanager
+def _finding_modules(weights: Weights) -> Iterator[None]:
+    """The first step finds the modules in use, and checks the guide."""
+    # Pyro only warns of latent sites that the guide lacks, and then optimises something else.
+    warning = "Found vars in model but not guide: "
+    with warnings.catch_warnings(), watching(weights.modules.setdefault):
+        warnings.filterwarnings("error", warning)
+        try:
+            yield
+        except UserWarning as error:
+            if not str(error).startswith(warning):
+                raise
+            raise ValueError(
+                f"The guide has no sites for {str(error).removeprefix(warning)}. Pass the targets "
+                "in data if any of these are observed, and a guide that samples the rest."
+            ) from None
