@@ -31,6 +31,21 @@ def compare(work, rounds):
     }
 
 
+def time_to_reach(target, train, budget, most_seconds):
+    """Whole fits on growing budgets, until one scores ``target`` or takes over ``most_seconds``.
+
+    ``train(budget)`` returns a function that gives the test score, which is not timed.
+    """
+    runs = []
+    while not runs or (runs[-1]["score"] < target and runs[-1]["seconds"] < most_seconds):
+        start = time.process_time()
+        score = train(budget)
+        seconds = round(time.process_time() - start, 2)
+        runs.append({"budget": budget, "seconds": seconds, "score": round(float(score()), 4)})
+        budget = round(1.5 * budget)
+    return {"reached": runs[-1]["score"] >= target, "runs": runs}
+
+
 def recorded(benchmark):
     """The results in the benchmark's file."""
     path = RESULTS / f"{benchmark}.json"

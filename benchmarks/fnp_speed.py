@@ -9,6 +9,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch import nn
 
 import pyroflow as pf
+from pyroflow.nn.images import laid_out_for
 
 CASES = [("lenet", 300, 100), ("mlp", 300, 512), ("mlp", 1000, 512), ("mlp", 50, 32)]
 
@@ -44,6 +45,7 @@ def training(kind, references, batch, steps, fit_steps):
     fnp, x, y = build(kind, references, batch * 10)
     svi = SVI(fnp.model, fnp.guide, pyro.optim.Adam({"lr": 1e-4}), Trace_ELBO())
     encoder, both = fnp.process.encoder, torch.cat([fnp.process.reference_x, x[:batch]])
+    both = laid_out_for(encoder, both)
     adam = torch.optim.Adam(encoder.parameters(), 1e-9, fused=True)
 
     def encoder_alone():
@@ -70,7 +72,9 @@ def prediction(kind, references, rows):
         fnp.model, guide=fnp.guide, num_samples=100, parallel=True, return_sites=["y"]
     )
     return {
-        "encoder": torch.no_grad()(lambda: fnp.process.encoder(x)),
+        "encoder": torch.no_grad()(
+            lambda: fnp.process.encoder(laid_out_for(fnp.process.encoder, x))
+        ),
         "predict": lambda: fnp.predict(x, num_samples=100),
         "Predictive": lambda: predictive(x),
     }

@@ -4,17 +4,21 @@ With :math:`x_t = t x_1 + (1-t) x_0` and :math:`s^2 = t^2 + (1-t)^2`, the veloci
 :math:`v = (2t-1) x / s^2 + (1-t) g(x, t)`, so that :math:`g = 0` is exactly the standard Normal.
 """
 
+from typing import TypeVar
+
 from torch import Tensor
+
+Time = TypeVar("Time", Tensor, float)
 
 SOFTENING = 0.1
 
 
-def spread(t: Tensor) -> Tensor:
+def spread(t: Time) -> Time:
     """:math:`s`, the standard deviation of :math:`x_t` when the data are standard Normal."""
-    return t.hypot(1 - t)
+    return (t * t + (1 - t) * (1 - t)) ** 0.5
 
 
-def gain(t: Tensor) -> Tensor:
+def gain(t: Time) -> Time:
     """g over the network's output. g grows large near t = 1, and the output need not."""
     return 1 / (1 + SOFTENING - t)
 

@@ -1,6 +1,7 @@
 """The ODE that a network defines, on flat, standardised rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +89,8 @@ class Dynamics:
 
     def _form(self, t: Tensor) -> tuple[Tensor | float, Tensor | float]:
         """The ratio of x to the state, and of the velocity to the network's output."""
-        return (bound.spread(t), (1 - t) * bound.gain(t)) if self.has_bound else (1.0, 1.0)
+        time: Any = t.item() if t.is_cpu else t  # arithmetic on a float is far quicker
+        return (bound.spread(time), (1 - time) * bound.gain(time)) if self.has_bound else (1.0, 1.0)
 
     def _inputs(self, x: Tensor) -> Tensor:
         if isinstance(self.space, Euclidean):

@@ -9,7 +9,7 @@ from pyroflow.flows import bound
 from pyroflow.flows.flow import Flow
 from pyroflow.flows.sources import Source
 
-MIN_TIMES = 64  # in all, so that a site with few rows is not too noisy
+TIMES = 64  # a site with fewer rows repeats them, and one with more shares these among its rows
 
 
 def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
@@ -18,7 +18,7 @@ def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
     The value, and the gradients to ``data`` and ``context``, are the bound's. The flow's weights
     get the gradient of the plain CFM loss, which has the same optimum and learns faster.
     """
-    target, t = _repeat_over_times(flow, data)
+    target, t, distinct = _repeat_over_times(flow, data)
     noise = torch.randn_like(target)
     noise = torch.stack([noise, -noise])  # the pair cancels most of the estimate's variance
     importance = torch.ones_like(t)
@@ -31,7 +31,7 @@ def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
     x = _scale_gradient(torch.lerp(noise, target, t), odds)
     if context is not None and context.requires_grad:
         context = _scale_gradient(_tile(context, len(t)), odds.view(-1, *[1] * (context.dim() - 1)))
-    output = flow.dynamics.output(x, t, _embed(flow, context, len(t)))
+    output = _output(flow, x, distinct, context)
     g = bound.gain(t) * _scale_gradient(output, 1 / odds)
     excess = importance[:, 0] * bound.excess(g, noise, target, t)
     return flow.source.log_prob(data) - excess.reshape(-1, len(data)).mean(0)
@@ -39,7 +39,7 @@ def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
 
 def negative_cfm_loss(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
     r""":math:`-|v(x_t, t) - \dot x_t|^2`, which is no log density: ``(n,)``."""
-    target, t = _repeat_over_times(flow, data)
+    target, t, distinct = _repeat_over_times(flow, data)
     noise, space = flow.source.sample(len(target)), flow.space
     if flow.coupling is not None:
         noise = noise[flow.coupling(space.inputs(noise), space.inputs(target))]
@@ -47,23 +47,35 @@ def negative_cfm_loss(flow: Flow, data: Tensor, context: Tensor | None) -> Tenso
     mirrored = type(flow.source) is Source and flow.coupling is None
     noise = torch.stack([noise, space.mirror(noise, target)] if mirrored else [noise])
     x, wanted = flow.path.point(space, noise, target.expand_as(noise), t)
-    velocity = space.velocity(x, flow.dynamics.output(x, t, _embed(flow, context, len(t))))
+    velocity = space.velocity(x, _output(flow, x, distinct, context))
     return -(velocity - wanted).square().sum(-1).reshape(-1, len(data)).mean(0)
 
 
-def _repeat_over_times(flow: Flow, data: Tensor) -> tuple[Tensor, Tensor]:
-    count = len(data) * (flow.times or math.ceil(MIN_TIMES / len(data)))
+def _repeat_over_times(flow: Flow, data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, the time of each, and the distinct times, which the rows take in turn."""
+    rows = len(data) * (flow.times or math.ceil(TIMES / len(data)))
+    shares = 1 if flow.times or flow.context_shape is not None else min(rows // TIMES, 8)
+    count = math.ceil(rows / shares)
     if flow.time_distribution is None:  # one time in each of `count` equal parts of (0, 1)
         strata = torch.randperm(count, device=data.device)
         t = (strata + torch.rand(count, dtype=data.dtype, device=data.device)) / count
     else:
         t = flow.time_distribution.sample((count,)).to(data)
-    return _tile(data, count), t.clamp(1e-6, 1 - 1e-6)[:, None]
+    t = t.clamp(1e-6, 1 - 1e-6)[:, None]
+    return _tile(data, rows), _tile(t, shares * count)[:rows], t
 
 
-def _embed(flow: Flow, context: Tensor | None, rows: int) -> Tensor | None:
-    embedding = flow.embed(context)
-    return None if embedding is None else _tile(embedding, rows)
+def _output(flow: Flow, x: Tensor, times: Tensor, context: Tensor | None) -> Tensor:
+    """The network at ``(k, n, size)``. Its work on t is done once for each time."""
+    (points, rows, size), embedding = x.shape, flow.embed(context)
+    if len(times) == rows:
+        return flow.dynamics.output(x, times, None if embedding is None else _tile(embedding, rows))
+    filled = torch.cat([x, x[:, : -rows % len(times)]], 1).view(-1, len(times), size)
+    return (
+        flow.dynamics.output(filled, times, embedding)
+        .unflatten(0, (points, -1))
+        .flatten(1, 2)[:, :rows]
+    )
 
 
 def _tile(value: Tensor, rows: int) -> Tensor:

@@ -81,6 +81,7 @@ class Solver:
                 "norm": _worst_entry,
                 "step_t": times[1:],
                 "first_step": 0.1,
+                "safety": 0.75,  # the field stiffens toward the data, so bolder steps are rejected
                 "dtype": y.dtype,
             },
         )[-1]

@@ -1,5 +1,6 @@
 """An FP-VAE fitted to rows with no tuning: the engine of ``FPAutoencoder``."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -104,18 +105,19 @@ class Practice:
     def __call__(self, x: Tensor) -> Tensor:
         x = binarised(x, torch.rand_like(x)) if self.binarise else x.clone()
         count = math.ceil(self.share * len(x) / 2)
-        scattered = torch.rand(count, x.shape[1]) < 0.9 * torch.rand(count, 1) ** 1.5
-        box = torch.ones(count, dtype=torch.bool)
+        rand = functools.partial(torch.rand, device=x.device)
+        scattered = rand(count, x.shape[1]) < 0.9 * rand(count, 1) ** 1.5
+        box = x.new_ones(count, dtype=torch.bool)
         for size in self.shape:
-            ends = (torch.rand(count, 2) * 1.6 - 0.3).sort().values * size
-            if len(self.shape) > 1:  # an image often lacks a whole side, or all channels
-                ends[torch.rand(count) < 0.4] = torch.tensor([-1.0, size])
-            place = torch.arange(size) + 0.5
+            ends = (rand(count, 2) * 1.6 - 0.3).sort().values * size
+            place = torch.arange(size, device=x.device) + 0.5
             inside = (place > ends[:, :1]) & (place < ends[:, 1:])
+            if len(self.shape) > 1:  # an image often lacks a whole side, or all channels
+                inside = inside | (rand(count, 1) < 0.4)
             box = box[..., None] & inside.view(count, *[1] * (box.dim() - 1), size)
-        chosen = torch.randperm(len(x))[: 2 * count]
+        chosen = torch.randperm(len(x), device=x.device)[: 2 * count]
         hidden = torch.cat([scattered, box.flatten(1)])[: len(chosen)]
-        x[chosen] = x[chosen].masked_fill(hidden.to(x.device), torch.nan)
+        x[chosen] = x[chosen].masked_fill(hidden, torch.nan)
         return x
 
 
@@ -180,7 +182,7 @@ def train(
         learning_rate=LEARNING_RATE,
         warmup=warmup,
         before_step=anneal,
-        validate_every=max(1, epochs // 15),
+        validate_every=max(1, epochs // min(15, math.ceil(steps / 100))),
         patience=4,
         progress=progress,
     )

@@ -12,6 +12,7 @@ from pyroflow.checks import check_count, check_trailing
 from pyroflow.nn.heads import event_shape
 
 _SMALLEST_GRID = 8
+_NARROW = 128
 
 
 class Encoder(nn.Module):
@@ -65,11 +66,19 @@ class Encoder(nn.Module):
             h = self.first(torch.cat([x.nan_to_num(), x.isnan()], 1))
         else:
             x = x.flatten(1)
-            holed = x.sum(1).isnan().nonzero()[:, 0]  # most rows are whole, and skip this layer
+            holed = _with_gaps(x)
             h = self.first(x.nan_to_num()).index_add(0, holed, self.of_gaps(x[holed].isnan().to(x)))
         if (context is None) != (self.of_context is None):
             raise ValueError("Build the Encoder with context set to the number of covariates.")
         return self.residual(h if self.of_context is None else h + self.of_context(context))
+
+
+def _with_gaps(x: Tensor) -> Tensor:
+    """The rows that have a gap, and enough others that their number seldom changes."""
+    if x.shape[1] <= _NARROW or not x.is_cpu:  # counting would cost more than it saves
+        return torch.arange(len(x), device=x.device)
+    holed = x.sum(1).isnan().to(x)
+    return holed.topk(min(len(x), 64 * int((holed.sum() / 64).ceil()))).indices
 
 
 class Decoder(nn.Module):

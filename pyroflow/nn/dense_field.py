@@ -1,7 +1,8 @@
 """The default network of a flow, whose trace needs no autograd."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -95,13 +96,14 @@ class DenseField(Field):
         first, last = self.first.weight, self.last.weight
         if self.closed_form:
             loops = first @ last
-            through = torch.addmm(
-                loops.diagonal(), slopes[1], self.get_parameter("layers.0.weight") * loops.T
-            )
-            return output, torch.linalg.vecdot(through, slopes[0]) + skip
+            (layer,) = cast(Iterable[nn.Linear], self.layers)
+            through = (slopes[1] @ (layer.weight * loops.T)).add_(loops.diagonal())
+            return output, torch.mul(through, slopes[0], out=_spare(through)).sum(-1) + skip
         tangents = (first.T if directions is None else directions @ first.T) * slopes[0][:, None]
         for layer, slope in zip(self.layers, slopes[1:], strict=True):
-            tangents = torch.addcmul(tangents, layer(tangents), slope[:, None])
+            tangents = torch.addcmul(
+                tangents, layer(tangents), slope[:, None], out=_spare(tangents)
+            )
         return output, tangents.flatten(1) @ last.flatten() + skip
 
     def _on_rows(self, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | float]:
@@ -118,7 +120,7 @@ class DenseField(Field):
         *hidden, gain, shift = modulation.split(self.sizes, -1)
         h = self._first_layer(self.first(x), hidden[0], hidden[1], t, slopes)
         for layer, a, b in zip(self.layers, hidden[2::2], hidden[3::2], strict=True):
-            h = h + _activate(layer(h), a, b, slopes)
+            h = torch.add(h, _activate(layer(h), a, b, slopes), out=_spare(h))
         if not self.flat:
             return self.last(h) + shift, 0.0
         return self.last(h) + torch.addcmul(shift, gain, x), gain.sum(-1)
@@ -138,10 +140,16 @@ class DenseField(Field):
 
 
 def _activate(z: Tensor, gain: Tensor, shift: Tensor, slopes: list[Tensor] | None) -> Tensor:
-    z = torch.addcmul(shift, gain, z)
+    z = torch.addcmul(shift, gain, z, out=_spare(z))
     if slopes is None:
-        return silu(z)
+        return silu(z, inplace=_spare(z) is not None)
     gate = z.sigmoid()
-    value = z * gate
-    slopes.append(gain * torch.lerp(value, z.new_ones(()), gate))
+    value = torch.mul(z, gate, out=_spare(z))
+    slope = torch.lerp(value, z.new_ones(()), gate, out=_spare(gate))
+    slopes.append(torch.mul(slope, gain, out=_spare(slope)))
     return value
+
+
+def _spare(tensor: Tensor) -> Tensor | None:
+    """``tensor`` as the place for a result, unless autograd needs it. That stays in the cache."""
+    return None if torch.is_grad_enabled() else tensor

@@ -92,6 +92,6 @@ class Field(nn.Module):
 def clock(t: Tensor) -> Tensor:
     """Features of time, ``(n, 1)`` to ``(n, 6)``; one row if all share a time, as in a solve."""
     t = t[:1] if t.stride(0) == 0 else t
-    waves = torch.cos(t * torch.arange(1, 5, device=t.device) * torch.pi)
+    waves = torch.cos(t * torch.linspace(torch.pi, 4 * torch.pi, 4, dtype=t.dtype, device=t.device))
     # Fine detail forms as t nears 1, so time enters on a log scale there too.
     return torch.cat([t, (1.01 - t).log() / 2, waves], -1)

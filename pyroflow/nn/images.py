@@ -1,6 +1,7 @@
 """An encoder for images."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +67,17 @@ class ConvEncoder(nn.Module):
             )
             x = x.take_along_dim(source[:, None].unsqueeze(5 - dim), dim)
         return x
+
+
+def laid_out_for(encoder: nn.Module, x: Any) -> Any:
+    """Images with their channels last in memory, where pooling is several times as fast.
+
+    Only for torch's own layers: a user's ``view`` would fail on them.
+    """
+    if not (isinstance(x, Tensor) and x.dim() == 4):
+        return x
+    stock = all(type(layer).__module__.startswith("torch.nn.") for layer in encoder.modules())
+    return x.to(memory_format=torch.channels_last) if stock else x
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Sequential:

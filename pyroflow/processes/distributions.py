@@ -24,6 +24,7 @@ class DiagonalNormal(dist.Independent):
 
     has_rsample = True
     reinterpreted_batch_ndims = 1
+    _validate_args = False
 
     def __init__(self, parameters: Tensor) -> None:
         self.parameters = parameters
@@ -116,7 +117,7 @@ class Edges(_Broadcasting):
         if not self.has_rsample:
             raise NotImplementedError("Hard edges have no gradient. Pass a temperature above 0.")
         *batch_shape, rows, count = self._extended_shape(sample_shape)
-        noise = self._uniform(*batch_shape, rows + count).logit_(1e-30)
+        noise = self._uniform(*batch_shape, rows + count).logit_(1e-30) / self.temperature
         windows = noise.unfold(-1, count, 1)[..., :rows, :]
         others = None if self.acyclic else self.u_reference
         return graphs.relaxed_edges(self.u, others, self.bandwidth, windows, self.temperature)

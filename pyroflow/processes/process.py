@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from pyroflow.checks import check_count, check_finite, check_positive
 from pyroflow.modes import evaluating
 from pyroflow.module import Module
+from pyroflow.nn.images import laid_out_for
 from pyroflow.processes import graphs
 from pyroflow.processes.distributions import DiagonalNormal, Edges
 from pyroflow.processes.free_bits import KLWeight
@@ -237,7 +238,7 @@ class ReferenceProcess(Module):
         return encoded
 
     def _features(self, x: Rows) -> Any:
-        return self.encoder(x)
+        return self.encoder(laid_out_for(self.encoder, x))
 
     def _split(self, encoded: Tensor) -> Encoding:
         return Encoding(*encoded.split([2 * self.u_features, 2 * self.z_features], -1))

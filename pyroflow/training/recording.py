@@ -11,12 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 aten = torch.ops.aten
 _RESHAPES = {aten.detach.default, aten.alias.default, aten.view.default, aten.expand.default}
+_FILLS = {aten.ones_like.default, aten.zeros_like.default, aten.new_zeros.default}
+# A Python number costs these ops more than their work does, so it becomes a tensor.
+_ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar}
+# The commonest ops, which are twice as quick to call as methods.
+_METHODS = {"add", "sub", "mul", "div", "mul_", "neg", "exp", "log", "pow", "sum", "clamp", "gt"}
+_METHODS |= {"mm", "bmm", "addmm", "baddbmm", "t", "transpose", "view", "expand", "unsqueeze"}
 
 
 class Diverged(Exception):
@@ -38,7 +45,9 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.graph, self.nodes = fx.Graph(), WeakIdKeyDictionary()
         self.memory = self.graph.placeholder("memory")
-        self.outside: list[Tensor] = []
+        self.held: list[Tensor] = []
+        self.constants: dict[fx.Node, Tensor] = {}  # unless they turn out to be written to
+        self.written: set[int] = set()
         for number, tensor in enumerate(inputs):
             self.nodes[tensor] = self.graph.placeholder(f"input{number}")
 
@@ -47,39 +56,89 @@ class _Recorder(TorchDispatchMode):
         return False  # or torch would spend a second on importing it
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if op is aten.lift_fresh.default:  # a new constant, which may yet be written to
+        result = op(*args, **(kwargs := kwargs or {}))
+        if op is aten.lift_fresh.default:  # made from a list, and it may yet be written to
             op, args = aten.clone.default, (result.clone(),)
         elif op.is_view and args[0] not in self.nodes:  # of a weight: it stays valid
             return result
         elif op in _RESHAPES and result.is_set_to(args[0]):  # it changed nothing
             self.nodes[result] = self.nodes[args[0]]
             return result
-        node = self.graph.call_function(op, *tree_map_only(Tensor, self._node, (args, kwargs)))
-        if isinstance(result, bool | int | float):
-            self.graph.call_function(_expect, (node, result))
-        for place, part in enumerate(result if isinstance(result, tuple | list) else [result]):
-            if isinstance(part, Tensor):
-                call = self.graph.call_function
-                self.nodes[part] = node if part is result else call(operator.getitem, (node, place))
-                if _shape_may_vary(op, args):
-                    call(_expect, (call(getattr, (self.nodes[part], "shape")), tuple(part.shape)))
+        elif op in _ARITHMETIC and isinstance(args[1], int | float) and _is_float(args[0]):
+            args = args[0], self._constant(args[0].new_tensor(args[1])), *args[2:]
+        node = self.graph.call_function(op, *map_aggregate((args, kwargs), self._argument))
+        for parameter, value in zip(op._schema.arguments, args, strict=False):
+            if parameter.alias_info is not None and parameter.alias_info.is_write:
+                self.written.update(map(_storage, tree_leaves(value)))
+        self.written.update(_storage(part) for part in kwargs.values() if isinstance(part, Tensor))
+        if isinstance(result, Tensor) and not _has_effect(op) and self._is_fixed(node):
+            self.constants[node] = result
+        self._name(result, node, _shape_may_vary(op, args))
         return result
 
-    def _node(self, tensor: Tensor) -> fx.Node:
-        if tensor in self.nodes:
-            return self.nodes[tensor]
-        self.outside.append(tensor)
-        return self.graph.call_function(operator.getitem, (self.memory, len(self.outside) - 1))
+    def _name(self, result: Any, node: fx.Node, may_vary: bool) -> None:
+        """Remember where a result comes from, and check on replay what Python can see of it."""
+        call = self.graph.call_function
+        if isinstance(result, Tensor):
+            self.nodes[result] = node
+            if may_vary:
+                call(_expect, (call(getattr, (node, "shape")), tuple(result.shape)))
+        elif isinstance(result, tuple | list):
+            for place, part in enumerate(result):
+                self._name(part, call(operator.getitem, (node, place)), may_vary)
+        elif result is not None:
+            call(_expect, (node, result))
+
+    def _is_fixed(self, node: fx.Node) -> bool:
+        return node.target in _FILLS or all(n in self.constants for n in node.all_input_nodes)
+
+    def _argument(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return self.nodes.get(value) or self.graph.call_function(
+            operator.getitem, self._hold(value)
+        )
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        self.nodes[tensor] = node = self.graph.call_function(operator.getitem, self._hold(tensor))
+        self.constants[node] = tensor
+        return tensor
+
+    def _hold(self, tensor: Tensor) -> tuple[fx.Node, int]:
+        self.held.append(tensor)
+        return self.memory, len(self.held) - 1
 
     def finish(self, result: Any) -> Callable[..., Any]:
-        self.graph.output(tree_map_only(Tensor, self._node, result))
+        self.graph.output(map_aggregate(result, self._argument))
+        for node, value in [*self.constants.items()]:
+            if node.target is operator.getitem:
+                continue
+            if _storage(value) in self.written or not self._is_fixed(node):
+                del self.constants[node]
+            else:
+                node.target, node.args, node.kwargs = operator.getitem, self._hold(value), {}
         for node in reversed(self.graph.nodes):
             if node.op == "call_function" and not node.users and not _has_effect(node.target):
                 self.graph.erase_node(node)
-        memory = [tensor.detach() for tensor in self.outside]
+            elif node.target is aten.cat.default:
+                node.target = torch.cat
+            elif (name := _name_of(node.target)) in _METHODS and isinstance(node.args[0], fx.Node):
+                node.op, node.target = "call_method", name
+        memory = [tensor.detach() for tensor in self.held]
         run = functools.partial(fx.GraphModule({}, self.graph).forward, memory)
         return torch.inference_mode()(run)
+
+
+def _name_of(op: Any) -> str | None:
+    return op.overloadpacket.__name__ if hasattr(op, "_schema") and "out" not in str(op) else None
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _expect(value: Any, recorded: Any) -> None:

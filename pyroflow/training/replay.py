@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +15,17 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from pyroflow.rows import Rows
 from pyroflow.training.recording import Diverged, record
 
-FIRST_WAIT = 3
 MAX_SHAPES = 8
 _KNOWN = "torch.", "pyro.", "pyroflow."
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _CONTENTS = {"_parameters", "_buffers", "_modules", *_HOOKS}
-_PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device
+_PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device, weakref.ref
 
 
 @dataclass
 class _Attempt:
+    due: int
     seen: int = 0
-    due: int = FIRST_WAIT
     run: Callable[..., Any] | None = None
     verified: bool = False
 
@@ -43,10 +43,11 @@ class Replayer:
     Args:
         step: It may draw from torch's generator on the CPU, and write to ``buffers``.
         buffers: They are put back if a replay has to be abandoned.
+        wait: How often a shape of batch must come before it is recorded.
     """
 
-    def __init__(self, step: Callable[[Rows], Any], buffers: list[Tensor]) -> None:
-        self.step, self.buffers = step, buffers
+    def __init__(self, step: Callable[[Rows], Any], buffers: list[Tensor], wait: int) -> None:
+        self.step, self.buffers, self.wait = step, buffers, wait
         self.copies = [buffer.detach().clone() for buffer in buffers]
         self.attempts: dict[Hashable, _Attempt] = {}
         self.replayed = 0
@@ -57,7 +58,7 @@ class Replayer:
         key = tuple(_layout(leaf) for leaf in leaves)
         if key not in self.attempts and len(self.attempts) >= MAX_SHAPES:
             return self.step(batch)
-        attempt = self.attempts.setdefault(key, _Attempt())
+        attempt = self.attempts.setdefault(key, _Attempt(self.wait))
         attempt.seen += 1
         if attempt.run is None and attempt.seen < attempt.due:
             return self.step(batch)
@@ -67,7 +68,12 @@ class Replayer:
                 result, attempt.run = record(lambda: self.step(batch), tensors)
                 return result
             result = attempt.run(*tensors)
-        except (Diverged, RuntimeError, IndexError):  # if the fault is real, the step raises it
+        except (
+            Diverged,
+            RuntimeError,
+            IndexError,
+            TypeError,
+        ):  # if the fault is real, the step raises it
             attempt.give_up()
             rewind()
             return self.step(batch)
@@ -147,5 +153,6 @@ def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
 def _is_known(cls: type) -> bool:
     bases = (base.__module__ for base in cls.__mro__[1:])
     return cls.__module__.startswith(_KNOWN) and all(
-        module.startswith(_KNOWN) or module in sys.stdlib_module_names for module in bases
+        module.startswith(_KNOWN) or module.partition(".")[0] in sys.stdlib_module_names
+        for module in bases
     )

@@ -20,6 +20,9 @@ from pyroflow.training.programs import Program, arguments, trace
 from pyroflow.training.replay import Replayer, settings
 from pyroflow.training.weights import Weights
 
+# A recording costs about twenty steps, and one made in the first epoch only serves for that.
+WAIT, WAIT_WITH_CHECKS = 5, 40
+
 
 class Result(NamedTuple):
     loss: Tensor
@@ -52,7 +55,8 @@ class Stepper:
             self.weights.find_buffers()
             on_cpu = all(weight.is_cpu for weight in self.weights.average)
             wanted = on_cpu and (known if self.replay is None else self.replay)
-            self.replayer = Replayer(self._run, self.weights.buffers) if wanted else None
+            wait = WAIT_WITH_CHECKS if self.checked else WAIT
+            self.replayer = Replayer(self._run, self.weights.buffers, wait) if wanted else None
 
     def check(self, loss: float, batch: Rows, step: int) -> None:
         """Raise if ``loss`` is not finite, and say why."""

@@ -27,13 +27,28 @@ def nearest(u: Tensor, u_reference: Tensor, k: int) -> Neighbours:
     """
     count = len(u_reference)
     # The ramp settles ties between duplicates in the same way, however the product is rounded.
-    offset = u_reference.square().sum(-1) + 1e-12 * torch.arange(count).to(u)
+    offset = u_reference.square().sum(-1) + 1e-12 * torch.arange(count, device=u.device).to(u)
     found = [
-        torch.addmm(offset, u[part], u_reference.T, alpha=-2).topk(min(k, count), largest=False)
+        _smallest(torch.addmm(offset, u[part], u_reference.T, alpha=-2), min(k, count))
         for part in blocks(len(u), max(1, BLOCK_ENTRIES // count))
     ]
     partial, indices = map(torch.cat, zip(*found, strict=True))
     return Neighbours(indices, (partial + u.square().sum(-1, keepdim=True)).clamp(min=0))
+
+
+def _smallest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """``topk`` of each row. In a long one, they lie in the k groups whose least values are least."""
+    count = values.shape[1]
+    if (size := math.isqrt(count // k)) < 4:
+        return values.topk(k, largest=False)
+    groups = count // size
+    least = values[:, : size * groups].unflatten(1, (size, groups)).amin(1)
+    chosen = least.topk(k, largest=False, sorted=False).indices
+    places = torch.arange(count, device=values.device)
+    members = (chosen[:, None] + places[: size * groups : groups, None]).flatten(1)
+    candidates = torch.cat([members, places[size * groups :].expand(len(values), -1)], 1)
+    found, order = values.gather(1, candidates).topk(k, largest=False)
+    return found, candidates.gather(1, order)
 
 
 def _survey(u_reference: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pyroflow.checks import check_count, check_finite, checks_values
 from pyroflow.modes import evaluating, is_predicting, predicting
 from pyroflow.module import Module, program_method
+from pyroflow.nn.images import laid_out_for
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
 from pyroflow.processes.process import BLOCK_ROWS, Connectivity, Parents
@@ -292,7 +293,7 @@ class ResidualFNP(Module):
         super()._load_from_state_dict(*args)
 
     def _encode(self, x: Rows) -> tuple[Tensor, Tensor]:
-        features = self.encoder(x)
+        features = self.encoder(laid_out_for(self.encoder, x))
         check_finite("The encoder's output (is x standardised? did training diverge?)", features)
         return self.outcome(features), self.embedding(x, features)
 
