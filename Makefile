@@ -3,7 +3,11 @@ NEWER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test pytest lint check docs
+DATA ?= data
+FASHION ?= /usr/share/datasets/fashion-mnist
+SPEED := fnp_speed flow_speed flow_training regressor_training vae_training growth processes
+
+.PHONY: quickstart test pytest lint check docs installs speed benchmarks
 
 quickstart: $(VENV)/.installed
 	MPLBACKEND=agg $(BIN)/python tutorials/quickstart.py
@@ -25,11 +29,33 @@ docs: $(VENV)/.installed
 	@echo "Open outputs/site/docs/index.html"
 
 # Python 3.12 and later get ArviZ 1.x, and 3.11 gets 0.23.
-check: docs quickstart
-	for script in benchmarks/*_speed.py; do $(BIN)/python $$script --quick || exit 1; done
+check: docs quickstart installs
+	$(MAKE) speed QUICK=--quick
 	$(MAKE) pytest PYTHON=$(NEWER_PYTHON) VENV=.venv-newer
 
+# The wheel is built from the sdist, so this tries both.
+installs: $(VENV)/.installed
+	rm -rf dist && $(BIN)/python -m build
+	$(BIN)/python tests/installs.py dist/*.whl "git+file://$(CURDIR)"
+
+speed: $(VENV)/.installed
+	for name in $(SPEED); do $(BIN)/python benchmarks/$$name.py $(DATA) $(QUICK) || exit 1; done
+
+benchmarks: export OMP_NUM_THREADS = 1
+benchmarks: $(VENV)/.installed
+	env -u OMP_NUM_THREADS $(MAKE) speed
+	rm -f benchmarks/results/uci_fnp.json
+	for name in uci fnp_cases small_data; do $(BIN)/python benchmarks/$$name.py $(DATA) || exit 1; done
+	for name in image_classes autoencoders; do $(BIN)/python benchmarks/$$name.py $(DATA) $(FASHION) || exit 1; done
+	$(BIN)/python benchmarks/mixtures.py 2 8 32
+	$(BIN)/python benchmarks/distillation.py 2 1 4 && $(BIN)/python benchmarks/distillation.py 8 4
+	for set in earthquake flood; do $(BIN)/python benchmarks/earth.py $(DATA) $$set 1 || exit 1; done
+	for task in two_moons slcp; do for count in 10000 100000; do \
+		$(BIN)/python benchmarks/posteriors.py $(DATA) $$task $$count || exit 1; done; done
+
+# torchcfm's requirements would replace torch, and its matcher needs none but POT.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -c constraints.txt -e ".[test,lint,benchmark,docs]"
+	$(BIN)/python -m pip install --no-deps torchcfm==1.0.7
 	touch $@

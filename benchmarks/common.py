@@ -1,5 +1,6 @@
 """Interleaved timing, and results that are saved as they come."""
 
+import argparse
 import copy
 import json
 import statistics
@@ -11,6 +12,14 @@ from sklearn.model_selection import KFold, cross_val_score
 from sklearn.neural_network import MLPClassifier
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def speed_arguments(description):
+    """The command line that all the speed benchmarks share."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path, nargs="?", help="of the data, if it needs any")
+    parser.add_argument("--quick", action="store_true", help="only show that it runs")
+    return parser.parse_args()
 
 
 def compare(work, rounds):

@@ -1,10 +1,9 @@
 """The time of a flow's log_prob and sample, beside flow_matching and zuko with the same weights."""
 
-import argparse
 import copy
 
 import torch
-from common import compare, record
+from common import compare, record, speed_arguments
 from flow_matching.solver import ODESolver
 from mixtures import mixture
 from zuko.transforms import FreeFormJacobianTransform
@@ -87,9 +86,7 @@ def measure(flow, task, points, rounds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only show that it runs")
-    quick = parser.parse_args().quick
+    quick = speed_arguments(__doc__).quick
     torch.manual_seed(0)
     for dimension, depth in [(2, 2)] if quick else [(2, 2), (16, 2), (16, 6)]:
         flow, x = trained_flow(dimension, depth, 1 if quick else 40)

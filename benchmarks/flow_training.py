@@ -1,13 +1,12 @@
 """CPU seconds until a flow has the test NLL that a tuned torchcfm model ends with."""
 
-import argparse
 import copy
 import itertools
 import math
 import time
 
 import torch
-from common import record, time_to_reach
+from common import record, speed_arguments, time_to_reach
 from flow_matching.solver import ODESolver
 from mixtures import ROWS, mixture
 from torch import nn
@@ -81,17 +80,15 @@ def measure(dimension, seed, seconds, rows, grid):
     return {
         "true NLL": round(true_nll, 3),
         "torchcfm": {"settings": best, "seconds": seconds, "NLL": round(target, 3)},
-        "fit": time_to_reach(-target, through_fit, 2, seconds),
-        "FlowDensity": time_to_reach(-target, estimator, 200, seconds),
+        "fit": time_to_reach(-target, through_fit, 2 if rows < 100 else 10, seconds),
+        "FlowDensity": time_to_reach(-target, estimator, 1 if rows < 100 else 600, seconds),
     }
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only show that it runs")
-    quick = parser.parse_args().quick
+    quick = speed_arguments(__doc__).quick
     torch.set_num_threads(1)
     for dimension in [2] if quick else [2, 8, 16]:
-        budget = (0.2, 50, GRID[:1]) if quick else (30, 2000, GRID)
+        budget = (0.05, 50, GRID[:1]) if quick else (30, 2000, GRID)
         result = measure(dimension, 100 + dimension, *budget)
         record("flow_training", f"{dimension} dimensions", result, not quick)

@@ -1,10 +1,9 @@
 """The time of an FNP's training step and prediction, beside its encoder alone."""
 
-import argparse
 
 import pyro
 import torch
-from common import compare, record
+from common import compare, record, speed_arguments
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch import nn
 
@@ -81,9 +80,7 @@ def prediction(kind, references, rows):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only show that it runs")
-    quick = parser.parse_args().quick
+    quick = speed_arguments(__doc__).quick
     torch.manual_seed(0)
     for kind, references, batch in CASES[-1:] if quick else CASES:
         work = training(kind, references, batch, *((1, 10) if quick else steps(kind, references)))

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pyroflow import nn
+from pyroflow.archive import FileError
 from pyroflow.flows.couplings import OptimalTransport
 from pyroflow.flows.flow import Flow
 from pyroflow.flows.matching import matching
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
         FNPRegressor,
         FPAutoencoder,
     )
+    from pyroflow.saving.files import load, save
 
 __all__ = [
     "FNP",
@@ -59,6 +61,7 @@ __all__ = [
     "FNPClassifier",
     "FNPRegressor",
     "FPAutoencoder",
+    "FileError",
     "Flow",
     "FlowDensity",
     "FlowRegressor",
@@ -86,6 +89,7 @@ __all__ = [
     "diagnose",
     "distill",
     "fit",
+    "load",
     "log_likelihood",
     "matching",
     "nn",
@@ -100,6 +104,7 @@ __all__ = [
     "plot_paths",
     "plot_regression",
     "predicting",
+    "save",
     "simulation_calibration",
     "split_reference",
     "to_arviz",
@@ -107,6 +112,7 @@ __all__ = [
 
 # These load on first use, since scikit-learn, ArviZ and matplotlib are slow to import.
 _LAZY = {
+    "saving.files": ("load", "save"),
     "estimators": (
         "FlowDensity",
         "FlowRegressor",

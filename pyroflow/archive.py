@@ -29,7 +29,9 @@ def write(path: str | os.PathLike[str], kind: str, tree: Any, tensors: dict[str,
         for name, tensor in tensors.items()
     }
     text = json.dumps([kind, tree])
-    content = safetensors.torch.save(tensors, {_KEY: f"{VERSION} {_digest(text, tensors)} {text}"})
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    ours = f"{VERSION} {size} {_digest(text, tensors)} {text}"
+    content = safetensors.torch.save(tensors, {_KEY: ours})
     path = Path(path).resolve()
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -55,12 +57,19 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[Any, dict[str, Tensor
             )
         content = start + file.read()
     try:
-        version, digest, text = _header(path, content).split(" ", 2)
+        header_end = 8 + int.from_bytes(content[:8], "little")
+        _check_length(path, content, header_end)
+        header = json.loads(content[8:header_end])
+        version, rest = header.pop("__metadata__")[_KEY].split(" ", 1)
         if int(version) > VERSION:
             raise FileError(
                 f"{path} is newer than this pyroflow: its format is version {version}, and the "
                 f"last one known here is {VERSION}. Upgrade pyroflow."
             )
+        size, digest, text = rest.split(" ", 2)
+        if int(size) != max((entry["data_offsets"][1] for entry in header.values()), default=0):
+            raise ValueError("its sizes disagree")
+        _check_length(path, content, header_end + int(size))
         tensors = safetensors.torch.load(content)
         if int(version) < 1 or digest != _digest(text, tensors):
             raise ValueError("the checksum differs")
@@ -78,19 +87,12 @@ def altered(path: object, cause: Exception) -> FileError:
     return FileError(f"{path} was altered after it was written ({cause}). Restore it from a copy.")
 
 
-def _header(path: object, content: bytes) -> str:
-    """Our entry in the header, once the file is known to be as long as that declares."""
-    declared, header = 8 + int.from_bytes(content[:8], "little"), {}
-    if declared <= len(content):
-        header = json.loads(content[8:declared])
-        ends = (entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__")
-        declared += max(ends, default=0)
+def _check_length(path: object, content: bytes, declared: int) -> None:
     if declared > len(content):
         raise FileError(
             f"{path} is truncated: it has {len(content):,} bytes, but declares at least "
             f"{declared:,}. Copy it again."
         )
-    return header["__metadata__"][_KEY]
 
 
 def _digest(text: str, tensors: dict[str, Tensor]) -> str:
@@ -103,6 +105,6 @@ def fingerprint(tensors: dict[str, Tensor]) -> str:
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         if tensor.numel():
-            flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
             digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()

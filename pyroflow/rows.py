@@ -17,6 +17,13 @@ _COLUMNS = "column_names"  # a table's names travel with its tensor
 torch.empty(2**25 - 2**20, dtype=torch.uint8, device="cpu")
 
 
+def as_plain(data: Any) -> Any:
+    """A tensor or masked array as a plain array, with NaN for what is masked; all else as it is."""
+    if isinstance(data, Tensor):
+        return (data.float() if data.dtype == torch.bfloat16 else data).to_dense().numpy(force=True)
+    return np.where(data.mask, np.nan, data.data) if np.ma.is_masked(data) else data
+
+
 def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
     """Turn arrays and DataFrames into tensors. Integers stay integers.
 
@@ -32,7 +39,7 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
             return _named_like(value, value.to(dtype)) if cast else value
         if not hasattr(value, "__array__") or np.isscalar(value):
             return value
-        array = np.asarray(value)
+        array = np.asarray(as_plain(value))
         if array.dtype.kind == "O":  # a table that mixes kinds of number
             try:
                 array = array.astype(np.float64)
@@ -44,7 +51,9 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name}{keystr(path)} has dtype {array.dtype}. Encode it as numbers.")
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
-        tensor = torch.tensor(np.ascontiguousarray(array), dtype=floats)
+        tensor = torch.tensor(
+            np.ascontiguousarray(array, array.dtype.newbyteorder("=")), dtype=floats
+        )
         if hasattr(value, "columns"):
             vars(tensor)[_COLUMNS] = list(value.columns)
         return tensor

@@ -78,11 +78,15 @@ def forget(keys: Iterable[str]) -> None:
             del store[key]
 
 
-def _put(key: str, tensor: Tensor) -> None:
+def replace(key: str, tensor: Tensor, constraint: constraints.Constraint) -> None:
+    """Make ``tensor`` the unconstrained value under ``key``."""
+    forget([key])
+    _put(key, tensor, constraint)
+
+
+def _put(key: str, tensor: Tensor, constraint: constraints.Constraint = constraints.real) -> None:
     # pyro.param would store a copy of a tensor that is not contiguous, and train the copy.
-    pyro.get_param_store().set_state(
-        {"params": {key: tensor}, "constraints": {key: constraints.real}}
-    )
+    pyro.get_param_store().set_state({"params": {key: tensor}, "constraints": {key: constraint}})
 
 
 def _restore(key: str, tensor: Tensor, loaded: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A generative model of tables and images."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, DensityMixin, Transfor
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
-from pyroflow.checks import check_count
+from pyroflow.checks import check_count, check_size
 from pyroflow.estimators.base import MIN_ROWS
 from pyroflow.estimators.conversion import ConvertsRows
 from pyroflow.estimators.splits import split_rows
@@ -50,6 +51,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         max_steps: The most training steps, rounded up to whole epochs. The default is 35 times the
             root of the number of rows (22 for over 100 columns), from 800 to 20,000.
         random_state: Seeds ``fit`` and every method that draws.
+        device: Where to train, such as ``"cuda"``. The fitted model is on the CPU.
         verbose: Whether to show a progress bar.
 
     Attributes:
@@ -67,6 +69,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         latent_size: int | None = None,
         max_steps: int | None = None,
         random_state: Any = None,
+        device: Any = None,
         verbose: bool = False,
     ) -> None:
         self.likelihood = likelihood
@@ -75,6 +78,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         self.latent_size = latent_size
         self.max_steps = max_steps
         self.random_state = random_state
+        self.device = device
         self.verbose = verbose
 
     def fit(
@@ -114,10 +118,10 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
                     x=autoencoding.binarised(held_out.x, torch.rand_like(held_out.x))
                 )
             self.program_, self.history_ = autoencoding.train(
-                design, take_rows(rows, kept), held_out, self.max_steps, self.verbose
+                design, take_rows(rows, kept), held_out, self.max_steps, **self._fit_options
             )
             self.seed_ = self._seed()
-            self.surprise_units_ = self._usual_surprise(held_out)
+            self.surprise_units_ = self._usual_surprise(self.program_.conform(*held_out))
             self.references_ = torch.cat([kept, held])[:MAX_REFERENCES].numpy()
             if len(self.references_) > self.program_.reference.count:
                 references = take_rows(rows, torch.tensor(self.references_))
@@ -237,7 +241,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
             exposure: Likewise.
         """
         check_is_fitted(self)
-        check_count("n_samples", n_samples)
+        check_size("n_samples", n_samples, self.n_features_in_)
         generator, side, examples = self._generator(random_state), Observations(), None
         if like is None:
             side = self._side(covariates, exposure, n_samples)
@@ -270,7 +274,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         exposure: Any = None,
     ) -> Any:
         """Copies of ``X`` with gaps drawn from their posterior: one array, or DataFrames."""
-        check_count("n_samples", n_samples)
+        check_size("n_samples", n_samples, math.prod(self._fitted()._table(X).shape))
         draws = np.concatenate(
             [*self._completions(X, covariates, exposure, n_samples, random_state)], 1
         )

@@ -11,6 +11,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from pyroflow.checks import check_count
+from pyroflow.rows import as_plain
+from pyroflow.training.ranks import alone
 
 MIN_ROWS = 5
 
@@ -19,20 +21,27 @@ class Estimator(BaseEstimator):
     max_steps: int | None
     random_state: Any
     verbose: bool
+    device: Any = None  # for models pickled before there was one
 
     @contextmanager
     def _fitting(self) -> Iterator[None]:
-        """A private generator for the fit, and no fitted state left behind if it fails."""
+        """A private generator for the fit, and no half-fitted state left behind if it fails."""
+        earlier = dict(vars(self)) if getattr(self, "warm_start", False) else {}
         try:
             if self.max_steps is not None:
                 check_count("max_steps", self.max_steps)
-            with torch.random.fork_rng(), torch.enable_grad():
+            with torch.random.fork_rng(), torch.enable_grad(), alone():
                 torch.manual_seed(self._seed())
                 yield
         except BaseException:
             for name in [name for name in vars(self) if name.endswith("_")]:
                 delattr(self, name)
+            vars(self).update(earlier)
             raise
+
+    @property
+    def _fit_options(self) -> dict[str, Any]:
+        return {"device": self.device, "progress": self.verbose}
 
     def _seed(self, random_state: Any = None) -> int:
         """From ``random_state``, or else the estimator's; never from a global generator."""
@@ -94,5 +103,4 @@ def interval_ends(level: float) -> torch.Tensor:
 
 
 def _numbers(y: Any) -> np.ndarray:
-    y = y.numpy(force=True) if isinstance(y, torch.Tensor) else y
-    return check_array(y, dtype=np.float64, order="C", ensure_2d=False, input_name="y")
+    return check_array(as_plain(y), dtype=np.float64, order="C", ensure_2d=False, input_name="y")

@@ -8,7 +8,6 @@ import pandas as pd
 import torch
 from scipy import sparse
 from sklearn.utils.validation import check_array, check_is_fitted
-from torch import Tensor
 
 from pyroflow.estimators.base import MIN_ROWS, Estimator
 from pyroflow.estimators.codec import Codec
@@ -16,7 +15,7 @@ from pyroflow.estimators.inputs import Covariates, take
 from pyroflow.estimators.tables import checked_table
 from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations, check_matching
-from pyroflow.rows import blocks, map_rows, take_rows
+from pyroflow.rows import as_plain, blocks, map_rows, take_rows
 
 BLOCK_ENTRIES = 2**22
 
@@ -51,7 +50,7 @@ class ConvertsRows(Estimator):
         return self.image_shape_ or table.shape[1:]
 
     def _table(self, X: Any, *, reset: bool = False) -> Any:
-        X = X.numpy(force=True) if isinstance(X, Tensor) else X
+        X = as_plain(X)
         if self.image_shape_ is not None:
             if (X := np.asarray(X)).shape[1:] != self.image_shape_:
                 raise ValueError(f"X has shape {X.shape}. Pass images of {self.image_shape_}.")

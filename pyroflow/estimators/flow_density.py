@@ -8,12 +8,13 @@ from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
-from pyroflow.checks import check_count, check_trailing
+from pyroflow.checks import check_trailing
 from pyroflow.estimators.base import MIN_ROWS
 from pyroflow.estimators.flow_estimator import FlowEstimator
-from pyroflow.estimators.tables import checked_table
+from pyroflow.estimators.tables import checked_table, numeric_matrix
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold
+from pyroflow.rows import as_plain
 
 
 class FlowDensity(DensityMixin, FlowEstimator):
@@ -27,6 +28,7 @@ class FlowDensity(DensityMixin, FlowEstimator):
         max_steps: The most training steps. The default is 150 times the root of the number of
             rows (400 on a curved space), up to 30,000.
         random_state: Seeds ``fit`` and ``sample``.
+        device: Where to train, such as ``"cuda"``. The fitted model is on the CPU.
         verbose: Whether to show a progress bar.
 
     Attributes:
@@ -40,11 +42,13 @@ class FlowDensity(DensityMixin, FlowEstimator):
         *,
         max_steps: int | None = None,
         random_state: Any = None,
+        device: Any = None,
         verbose: bool = False,
     ) -> None:
         self.manifold = manifold
         self.max_steps = max_steps
         self.random_state = random_state
+        self.device = device
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, *, groups: Any = None, X_val: Any = None) -> Self:
@@ -70,13 +74,11 @@ class FlowDensity(DensityMixin, FlowEstimator):
     def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """New rows. ``random_state`` defaults to the estimator's."""
         check_is_fitted(self)
-        draws = self._decode(
-            self._noise((check_count("n_samples", n_samples),), random_state), None
-        )
+        draws = self._decode(self._noise(n_samples, (), random_state), None)
         return draws.reshape(n_samples, *(self.manifold.shape if self.manifold else (-1,))).numpy()
 
     def _points(self, X: Any, *, reset: bool = False) -> Tensor:
-        space = self.manifold
+        space, X = self.manifold, as_plain(X)
         if space is not None and np.ndim(X) > 2:
             X = check_trailing("X", torch.as_tensor(np.array(X)), space.shape).flatten(1).numpy()
         X = checked_table(self, X, reset=reset, min_rows=MIN_ROWS if reset else 1)
@@ -86,7 +88,7 @@ class FlowDensity(DensityMixin, FlowEstimator):
             raise ValueError(
                 f"Columns {text} of X are not numbers, and have no density. Drop them."
             )
-        points = torch.tensor(check_array(X, dtype=np.float64, order="C", input_name="X"))
+        points = torch.tensor(check_array(numeric_matrix(X), order="C", input_name="X"))
         if space is None:
             return points
         if points.shape[1] != space.size:

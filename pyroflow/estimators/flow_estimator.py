@@ -1,10 +1,12 @@
 """What the flow estimators share: training and decoding."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyroflow.checks import check_size
 from pyroflow.estimators.base import Estimator
 from pyroflow.estimators.splits import split_rows
 from pyroflow.geometry.manifold import Manifold
@@ -21,12 +23,13 @@ class FlowEstimator(Estimator):
         density = FittedDensity(values, context, space)
         validation = held_out or take_rows(rows, held)
         self.history_ = density.train_on(
-            take_rows(rows, kept), validation, self.max_steps, self.verbose
+            take_rows(rows, kept), validation, self.max_steps, **self._fit_options
         )
         self.density_ = density.eval()
 
-    def _noise(self, shape: tuple[int, ...], random_state: Any) -> Tensor:
+    def _noise(self, n_samples: int, rows: tuple[int, ...], random_state: Any) -> Tensor:
         flow = self.density_.flow
+        shape = check_size("n_samples", n_samples, math.prod(rows) * flow.space.size), *rows
         generator = torch.Generator().manual_seed(self._seed(random_state))
         noise = flow.space.noise(shape, dtype=flow.units.loc.dtype, generator=generator)
         return noise.view(shape + flow.space.shape)

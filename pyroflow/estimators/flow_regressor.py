@@ -8,7 +8,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pyroflow.checks import check_count
+from pyroflow.checks import check_size
 from pyroflow.estimators.base import MIN_ROWS, NumericTargets, interval_ends
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.tables import TableEncoder, checked_table
@@ -31,6 +31,7 @@ class FlowRegressor(NumericTargets, FlowEstimator):
         max_steps: The most training steps. The default is 150 times the root of the number of
             rows, up to 30,000.
         random_state: Seeds ``fit`` and ``sample``.
+        device: Where to train, such as ``"cuda"``. The fitted model is on the CPU.
         verbose: Whether to show a progress bar.
 
     Attributes:
@@ -39,10 +40,16 @@ class FlowRegressor(NumericTargets, FlowEstimator):
     """
 
     def __init__(
-        self, *, max_steps: int | None = None, random_state: Any = None, verbose: bool = False
+        self,
+        *,
+        max_steps: int | None = None,
+        random_state: Any = None,
+        device: Any = None,
+        verbose: bool = False,
     ) -> None:
         self.max_steps = max_steps
         self.random_state = random_state
+        self.device = device
         self.verbose = verbose
 
     def fit(
@@ -96,12 +103,13 @@ class FlowRegressor(NumericTargets, FlowEstimator):
         """Draws ``(n_samples, rows[, targets])``. ``random_state`` defaults to the estimator's."""
         check_is_fitted(self)
         context = self._context(X)
-        noise = self._noise((check_count("n_samples", n_samples), len(context)), random_state)
+        noise = self._noise(n_samples, (len(context),), random_state)
         return self._shaped(self._decode(noise, context))
 
     def _even_noise(self, draws: int) -> Tensor:
         """At least ``draws`` standard Normal points, spread evenly."""
         size = self.density_.flow.space.size
+        check_size("The number of draws for this level", draws, 100 * size)
         draws = 2 ** int(np.ceil(np.log2(max(draws, 8 * size))))
         uniform = torch.quasirandom.SobolEngine(size).draw(draws, dtype=torch.float64)
         return torch.special.ndtri(uniform + 0.5 / draws)

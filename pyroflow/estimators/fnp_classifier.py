@@ -8,12 +8,14 @@ import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pyroflow.checks import check_count
+from pyroflow.checks import check_size
 from pyroflow.estimators.base import check_rows
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.processes.residual.uncertainty import Uncertainty, split_entropy
+from pyroflow.rows import as_plain
 
 
 class FNPClassifier(ClassifierMixin, FNPEstimator):
@@ -45,7 +47,8 @@ class FNPClassifier(ClassifierMixin, FNPEstimator):
 
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Independent draws of the label: ``(n_samples, rows)``."""
-        check_count("n_samples", n_samples)
+        check_is_fitted(self)
+        check_size("n_samples", n_samples, self._checked(X).shape[0])
         generator = torch.Generator().manual_seed(self._seed(random_state))
         probabilities = torch.from_numpy(self.predict_proba(X))
         positions = torch.multinomial(probabilities, n_samples, True, generator=generator)
@@ -71,7 +74,9 @@ class FNPClassifier(ClassifierMixin, FNPEstimator):
 
 
 def _labels(y: Any, rows: int, warn: bool = False) -> np.ndarray:
-    y = column_or_1d(np.asarray(y, dtype=object if isinstance(y, list) else None), warn=warn)
+    y = column_or_1d(
+        np.asarray(as_plain(y), dtype=object if isinstance(y, list) else None), warn=warn
+    )
     check_rows(y, rows)
     if (gaps := pd.isna(y)).any():
         raise ValueError(f"y has a gap (NaN) at row {gaps.argmax()}. Drop the rows with no label.")

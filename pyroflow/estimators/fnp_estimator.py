@@ -40,11 +40,13 @@ class FNPEstimator(Estimator):
         max_steps: int | None = None,
         warm_start: bool = False,
         random_state: Any = None,
+        device: Any = None,
         verbose: bool = False,
     ) -> None:
         self.max_steps = max_steps
         self.warm_start = warm_start
         self.random_state = random_state
+        self.device = device
         self.verbose = verbose
 
     def fit(
@@ -192,7 +194,7 @@ class FNPEstimator(Estimator):
         warm: bool,
     ) -> None:
         kept, images = data.at(folds[0].kept), len(self.inputs_.shape) == 3
-        plan = Plan.of(len(kept.positions), images, self.max_steps, warm, self.verbose)
+        plan = Plan.of(len(kept.positions), images, self.max_steps, warm, self._fit_options)
         if warm:
             starts = self.start_.programs[: len(folds)]
         else:
@@ -206,7 +208,6 @@ class FNPEstimator(Estimator):
         self.program_ = (fitted.program if images else fitted.program.double()).eval()
 
     def _checked(self, X: Any, *, reset: bool = False, min_rows: int = 1) -> Any:
-        X = X.numpy(force=True) if isinstance(X, Tensor) else X
         X = checked_table(
             self, X, reset=reset, min_rows=min_rows, accept_sparse="csr", allow_nd=True
         )

@@ -7,11 +7,11 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pyroflow.checks import check_count
+from pyroflow.checks import check_size
 from pyroflow.estimators.base import NumericTargets, interval_ends
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.estimators.inputs import DONORS
-from pyroflow.processes.residual.uncertainty import Functions, Uncertainty, split_variance
+from pyroflow.processes.residual.uncertainty import WAVES, Functions, Uncertainty, split_variance
 
 
 class FNPRegressor(NumericTargets, FNPEstimator):
@@ -27,6 +27,7 @@ class FNPRegressor(NumericTargets, FNPEstimator):
         warm_start: Have ``fit`` go on from the last fit, in a quarter of the steps. Pass it the
             old rows with the new.
         random_state: Seeds ``fit``, ``sample`` and ``sample_functions``.
+        device: Where to train, such as ``"cuda"``. The fitted model is on the CPU.
         verbose: Whether to show a progress bar.
 
     Attributes:
@@ -56,7 +57,8 @@ class FNPRegressor(NumericTargets, FNPEstimator):
 
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Independent draws of y: ``(n_samples, rows[, targets])``."""
-        check_count("n_samples", n_samples)
+        check_is_fitted(self)
+        check_size("n_samples", n_samples, self._checked(X).shape[0] * len(self.target_scale_))
         generator = np.random.default_rng(self._seed(random_state))
         (draws,) = self._summarise(
             X, lambda f: [f.distribution.draw(n_samples, generator).transpose(0, 1)]
@@ -69,8 +71,9 @@ class FNPRegressor(NumericTargets, FNPEstimator):
         The same ``random_state`` and ``n_samples`` give the same functions, at whichever rows.
         """
         check_is_fitted(self)
+        rows = max(self._checked(X).shape[0], 2 * WAVES)
         functions = Functions(
-            check_count("n_samples", n_samples),
+            check_size("n_samples", n_samples, rows * len(self.target_scale_)),
             DONORS * self.program_.outcome.members,
             sum(self.program_.embedding.sizes),
             len(self.target_scale_),

@@ -116,8 +116,8 @@ class Columns(Inputs):
         self.tails = _Scaling(values, torch.tensor((high - low)[self.keep[self.continuous]]))
         self.shape = (len(self.keep) + self.tails.extra,)
         self.donors = self(take(X, chosen[np.linspace(0, len(chosen) - 1, DONORS).astype(int)]))
-        names = getattr(getattr(self.table, "categories", None), "categories_", [])
-        self.layout = self.size, self.keep.tolist(), self.continuous, [list(n) for n in names]
+        names = self.table.categories if self.table else []
+        self.layout = self.size, self.keep.tolist(), self.continuous, names
 
     def __call__(self, X: Any) -> Tensor:
         x = torch.from_numpy(self._matrix(X)[:, self.keep])

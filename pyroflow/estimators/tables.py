@@ -8,6 +8,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.validation import check_array, validate_data
 
+from pyroflow.rows import as_plain
+
 MAX_CATEGORIES = 64
 MIN_CATEGORY_ROWS = 3
 _TIMES = "date", "datetime", "period"
@@ -18,6 +20,7 @@ def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1, **a
 
     ``allow`` holds further options of scikit-learn's ``check_array``.
     """
+    X = as_plain(X)
     if reset:  # scikit-learn's own record leaves out names that are not strings
         estimator.columns_ = list(getattr(X, "columns", []))
     elif hasattr(X, "columns") and (names := estimator.columns_):
@@ -29,6 +32,8 @@ def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1, **a
         options = {"dtype": dtype, "ensure_all_finite": False, "ensure_min_samples": min_rows}
         array = check_array(X, estimator=estimator, input_name="X", **options, **allow)
         X = X if hasattr(X, "columns") else array
+    elif not X.shape[1]:
+        raise ValueError("X has no columns. Pass at least one.")
     elif len(X) < min_rows:
         raise ValueError(f"X has {len(X)} sample(s). Pass at least {min_rows}.")
     return validate_data(estimator, X, reset=reset, skip_check_array=True)
@@ -40,6 +45,10 @@ class TableEncoder:
     Rare and unseen categories share one column, so an ID-like column carries nothing.
     """
 
+    medians: np.ndarray
+    flagged: np.ndarray
+    categories: list[tuple[dict[str, int], bool]]  # each one's column, and if the rest have one
+
     def __init__(self, max_categories: int = MAX_CATEGORIES) -> None:
         self.max_categories = max_categories
 
@@ -47,18 +56,12 @@ class TableEncoder:
         table = pd.DataFrame(X).infer_objects()
         self.kinds = [column_kind(column) for _, column in table.items()]
         numbers, text = self._typed(X)
-        self.imputer = SimpleImputer(
-            strategy="median", add_indicator=True, keep_empty_features=True
-        )
-        self.categories = OneHotEncoder(
-            handle_unknown="infrequent_if_exist",
-            min_frequency=MIN_CATEGORY_ROWS,
-            max_categories=self.max_categories,
-            sparse_output=False,
-        )
-        for step, part in (self.imputer, numbers), (self.categories, text):
+        imputer = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
+        encoder = OneHotEncoder(min_frequency=MIN_CATEGORY_ROWS, max_categories=self.max_categories)
+        for step, part in (imputer, numbers), (encoder, text):
             if part.size:
-                step.set_output(transform="default").fit(part)
+                step.fit(part)
+        vars(self).update(_learned(imputer, encoder))
         return self
 
     @property
@@ -71,17 +74,14 @@ class TableEncoder:
         numbers, text = self._typed(X)
         parts = []
         if numbers.size:
-            parts.append(filled := self.imputer.transform(numbers))
-            unknown = np.isnan(numbers) & keep_unknown
-            unknown[:, self.imputer.indicator_.features_] = False
-            filled[:, : numbers.shape[1]][unknown] = np.nan
-        if text.size:
-            encoder = self.categories
-            pairs = zip(encoder.categories_, encoder.infrequent_categories_, strict=True)
-            widths = [len(every) - (0 if rare is None else len(rare) - 1) for every, rare in pairs]
-            for bits in np.split(encoder.transform(text), np.cumsum(widths)[:-1], 1):
-                bits[~bits.any(1) & keep_unknown] = np.nan
-                parts.append(bits)
+            gaps, fills = np.isnan(numbers), self.medians
+            fills = np.where(self.flagged, fills, np.nan) if keep_unknown else fills
+            parts += [np.where(gaps, fills, numbers), gaps[:, self.flagged]]
+        for column, (known, pooled) in zip(text.T, self.categories, strict=True):
+            places = np.array([known.get(value, len(known)) for value in column])
+            bits = (places[:, None] == np.arange(len(known) + pooled)).astype(np.float64)
+            bits[~bits.any(1) & keep_unknown] = np.nan
+            parts.append(bits)
         return np.hstack(parts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -89,6 +89,8 @@ class TableEncoder:
             steps = state["columns"].named_transformers_
             kinds = ["number" if numeric else "text" for numeric in state["numeric"]]
             state = {"kinds": kinds, "imputer": steps["numbers"], "categories": steps["categories"]}
+        if "imputer" in state:  # pickled with scikit-learn's own objects
+            state |= _learned(state.pop("imputer"), state["categories"])
         self.__dict__.update({"max_categories": MAX_CATEGORIES} | state)
 
     def _typed(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -102,6 +104,18 @@ class TableEncoder:
         ]
         text = [as_text(column) for (_, column), kind in pairs if kind == "text"]
         return np.array(numbers).T, np.array(text).T
+
+
+def _learned(imputer: Any, encoder: Any) -> dict[str, Any]:
+    """As plain data, which is quicker to apply and outlasts a version of scikit-learn."""
+    medians = getattr(imputer, "statistics_", np.empty(0))
+    flagged = np.isin(range(len(medians)), imputer.indicator_.features_ if len(medians) else [])
+    categories = []
+    for place, every in enumerate(getattr(encoder, "categories_", [])):
+        rare = encoder.infrequent_categories_[place]
+        frequent = sorted({*every} - {*([] if rare is None else rare)})
+        categories.append(({name: bit for bit, name in enumerate(frequent)}, rare is not None))
+    return {"medians": medians, "flagged": flagged, "categories": categories}
 
 
 def most_categories(rows: int) -> int:
@@ -159,7 +173,7 @@ def as_numbers(name: Any, column: pd.Series) -> np.ndarray:
     try:
         values = column.to_numpy(np.float64, na_value=np.nan)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"Column {name!r} of X was numeric in training, but: {error}.") from None
+        raise ValueError(f"Column {name!r} of X must hold numbers, but: {error}.") from None
     if np.isinf(values).any():
         raise ValueError(
             f"Column {name!r} of X holds infinity. Replace it, by NaN if it is unknown."

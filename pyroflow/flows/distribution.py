@@ -12,7 +12,7 @@ from pyro.distributions.util import broadcast_shape
 from pyro.ops.provenance import get_provenance, track_provenance
 from torch import Tensor
 
-from pyroflow.checks import check_trailing
+from pyroflow.checks import check_size, check_trailing, checks_values
 from pyroflow.flows import bound
 from pyroflow.flows.guards import refuse_importance_weighting
 from pyroflow.flows.sources import check_points
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from pyroflow.flows.flow import Flow
 
 BLOCK_ROWS = 2048
+MAX_DEVIATIONS = 1e16
 
 
 class FlowDistribution(TorchDistribution):
@@ -143,6 +144,7 @@ class FlowDistribution(TorchDistribution):
 
     def _noise(self, sample_shape: Any) -> Tensor:
         batch_shape = torch.Size(sample_shape) + self.batch_shape
+        check_size("The number of draws", max(1, math.prod(batch_shape)), self.flow.space.size)
         return self.flow.source.sample(batch_shape.numel()).view(*batch_shape, self.flow.space.size)
 
     def _carry(self, y: Tensor, start: float, end: float) -> Tensor:
@@ -222,6 +224,11 @@ class FlowDistribution(TorchDistribution):
         (loc, scale), x = self._units(t), self._broadcast(name, x)
         batch_shape = x.shape[: x.dim() - self.event_dim]
         y = ((x - loc) / scale).to(loc.dtype).reshape(*batch_shape, math.prod(self.event_shape))
+        if checks_values() and (y.abs() > MAX_DEVIATIONS).any():
+            raise ValueError(
+                f"{name} lies over {MAX_DEVIATIONS:g} standard deviations from the flow's centre, "
+                "where a solve overflows. Drop such rows, or check their units."
+            )
         return self.flow.space.project(y)
 
     def _to_points(self, y: Tensor, t: float) -> Tensor:

@@ -23,12 +23,12 @@ from pyroflow.module import Module, program_method
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.fields import Field
 from pyroflow.nn.heads import event_shape
-from pyroflow.nn.standardizer import Standardizer
+from pyroflow.nn.standardizer import KeepsOnHost, Standardizer
 
 MAX_EXACT_DIMENSION = 256
 
 
-class Flow(Module):
+class Flow(Module, KeepsOnHost):
     """A continuous normalising flow, trained by conditional flow matching.
 
     Calling it gives a Pyro distribution with ``sample``, ``rsample`` and an exact ``log_prob``.
@@ -66,6 +66,7 @@ class Flow(Module):
     (torch.Size([7, 5, 2]), torch.Size([5]))
     """
 
+    on_host = "distilled_steps"
     distilled_steps: Tensor
 
     def __init__(

@@ -10,6 +10,7 @@ from pyroflow.flows.flow import Flow
 from pyroflow.flows.sources import Source
 
 TIMES = 64  # a site with fewer rows repeats them, and one with more shares these among its rows
+_INSIDE = 1e-6, 1 - 1e-6
 
 
 def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
@@ -18,12 +19,9 @@ def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
     The value, and the gradients to ``data`` and ``context``, are the bound's. The flow's weights
     get the gradient of the plain CFM loss, which has the same optimum and learns faster.
     """
-    target, t, distinct = _repeat_over_times(flow, data)
+    target, t, importance, distinct = _repeat_over_times(flow, data)
     noise = torch.randn_like(target)
     noise = torch.stack([noise, -noise])  # the pair cancels most of the estimate's variance
-    importance = torch.ones_like(t)
-    if flow.time_distribution is not None:
-        importance = (-flow.time_distribution.log_prob(t)).exp().to(t)
 
     # Gradients turn from the bound's weighting to CFM's at the field's output, and back at its
     # inputs, so one pass serves both.
@@ -39,7 +37,7 @@ def matching_bound(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
 
 def negative_cfm_loss(flow: Flow, data: Tensor, context: Tensor | None) -> Tensor:
     r""":math:`-|v(x_t, t) - \dot x_t|^2`, which is no log density: ``(n,)``."""
-    target, t, distinct = _repeat_over_times(flow, data)
+    target, t, _, distinct = _repeat_over_times(flow, data)
     noise, space = flow.source.sample(len(target)), flow.space
     if flow.coupling is not None:
         noise = noise[flow.coupling(space.inputs(noise), space.inputs(target))]
@@ -51,18 +49,20 @@ def negative_cfm_loss(flow: Flow, data: Tensor, context: Tensor | None) -> Tenso
     return -(velocity - wanted).square().sum(-1).reshape(-1, len(data)).mean(0)
 
 
-def _repeat_over_times(flow: Flow, data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows, the time of each, and the distinct times, which the rows take in turn."""
+def _repeat_over_times(flow: Flow, data: Tensor) -> tuple[Tensor, ...]:
+    """The rows, each one's time and 1 / p(t), and the distinct times, which rows take in turn."""
     rows = len(data) * (flow.times or math.ceil(TIMES / len(data)))
     shares = 1 if flow.times or flow.context_shape is not None else min(rows // TIMES, 8)
     count = math.ceil(rows / shares)
     if flow.time_distribution is None:  # one time in each of `count` equal parts of (0, 1)
         strata = torch.randperm(count, device=data.device)
         t = (strata + torch.rand(count, dtype=data.dtype, device=data.device)) / count
+        t, importance = t.clamp(*_INSIDE), torch.ones_like(t)
     else:
-        t = flow.time_distribution.sample((count,)).to(data)
-    t = t.clamp(1e-6, 1 - 1e-6)[:, None]
-    return _tile(data, rows), _tile(t, shares * count)[:rows], t
+        t = flow.time_distribution.sample((count,)).clamp(*_INSIDE)
+        importance = (-flow.time_distribution.log_prob(t)).exp()
+    t, importance = t.to(data)[:, None], importance.to(data)[:, None]
+    return _tile(data, rows), *(_tile(part, shares * count)[:rows] for part in (t, importance)), t
 
 
 def _output(flow: Flow, x: Tensor, times: Tensor, context: Tensor | None) -> Tensor:

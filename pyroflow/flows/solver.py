@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torchdiffeq import odeint
 
 from pyroflow.checks import check_count, check_positive
 
@@ -56,6 +55,8 @@ class Solver:
         self, derivative: Callable[[Tensor, Tensor], Tensor], y: Tensor, start: float, end: float
     ) -> Tensor:
         """Carry ``y`` from ``start`` to ``end``; ``derivative(t, y)`` sees no t outside them."""
+        from torchdiffeq import odeint  # it loads SciPy, which is slow
+
         if not len(y) or start == end:
             return y
         times = y.new_tensor([start, end])

@@ -1,5 +1,6 @@
 """A posterior for any observation, learned from a model's own simulations."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count
+from pyroflow.checks import check_count, check_size
 from pyroflow.inference.density import FittedDensity, validation_size
 from pyroflow.inference.importance import MAX_PARETO_K, WeightedDraws, defensive_noise
 from pyroflow.inference.simulation import Assign, Simulator
@@ -62,6 +63,7 @@ def amortize(
     if not isinstance(args, tuple):
         raise TypeError(f"args is a {type(args).__name__}. Pass the model's arguments as a tuple.")
     simulator = Simulator(model, (args, dict(kwargs or {})), latents, observed, parallel)
+    check_size("num_simulations", num_simulations, sum(map(math.prod, simulator.shapes.values())))
     vectors, context = pairs = simulator.simulate(num_simulations)
     if (count := len(vectors)) < MIN_SIMULATIONS:
         raise ValueError(
@@ -72,7 +74,7 @@ def amortize(
     density = FittedDensity(*pairs, encoder=encoder).to(vectors.device)
     held = validation_size(count)
     training, validation = take_rows(pairs, slice(held, None)), take_rows(pairs, slice(held))
-    history = density.train_on(training, validation, steps, progress)
+    history = density.train_on(training, validation, steps, progress=progress)
     return AmortizedGuide(simulator, density.requires_grad_(False), history)
 
 
@@ -134,7 +136,9 @@ class AmortizedGuide(Module):
         **kwargs: Any,
     ) -> WeightedDraws:
         """Draws weighted by the model's true joint density. It warns if Pareto k is over 0.7."""
-        check_count("num_samples", num_samples, 25)
+        check_size(
+            "num_samples", check_count("num_samples", num_samples, 25), sum(self.simulator.sizes)
+        )
         arguments = self._arguments(args, kwargs)
         context = self.simulator.observation(arguments, observation)
         flow = self.density.given(context[0])

@@ -154,7 +154,7 @@ def build(design: Design, references: Observations, leaves: int) -> FPVAE:
 
 
 def train(
-    design: Design, rows: Observations, held: Observations, steps: int | None, progress: bool
+    design: Design, rows: Observations, held: Observations, steps: int | None, **options: Any
 ) -> tuple[FPVAE, History]:
     """Train on ``rows``, which are in random order; stop and calibrate on ``held``."""
     total = len(rows.x)
@@ -171,7 +171,7 @@ def train(
     @torch.no_grad()
     def validation_loss(epoch: int) -> float:
         posterior = Posterior(vae, torch.Generator().manual_seed(0), references=256)
-        return -posterior.log_prob(held, count=12).mean().item()
+        return -posterior.log_prob(vae.conform(*held), count=12).mean().item()
 
     history = fit(
         vae,
@@ -184,8 +184,8 @@ def train(
         before_step=anneal,
         validate_every=max(1, epochs // min(15, math.ceil(steps / 100))),
         patience=4,
-        progress=progress,
+        **options,
     )
-    vae.set_reference(*take_rows(rows, slice(MAX_REFERENCES)), calibrate=False)
+    vae.cpu().set_reference(*take_rows(rows, slice(MAX_REFERENCES)), calibrate=False)
     vae.calibrate(*held)
     return vae.eval(), history

@@ -69,16 +69,18 @@ class Plan:
     steps: int
     steps_per_epoch: int
     learning_rate: float
-    progress: bool
+    options: dict[str, Any]  # more for fit
 
     @classmethod
-    def of(cls, rows: int, images: bool, steps: int | None, warm: bool, progress: bool) -> "Plan":
+    def of(
+        cls, rows: int, images: bool, steps: int | None, warm: bool, options: dict[str, Any]
+    ) -> "Plan":
         batch_size = 128 if rows < 2000 or images else 256 if rows < 20_000 else 512
         if steps is None:
             steps = round(min(max(1200, 38 * rows**0.5), 30_000)) // (3 if images else 1)
             steps //= 4 if warm else 1
         rate = (5e-3 if images else 1.5e-2 if rows < 20_000 else 6e-3) / (2 if warm else 1)
-        return cls(steps, math.ceil(rows / batch_size), rate, progress)
+        return cls(steps, math.ceil(rows / batch_size), rate, options)
 
     @property
     def epochs(self) -> int:
@@ -181,7 +183,8 @@ def train(
 
     @torch.no_grad()
     def loss(epoch: int) -> float:
-        return stopping_loss(first.outcome, first.encode(x)[0], y, weight)
+        own = first.encode(x)[0]
+        return stopping_loss(first.outcome, own, y.to(own.device), weight.to(own.device))
 
     history = _run(first, kept, plan, loss, patience=CHECKS // 4)
 
@@ -229,7 +232,7 @@ def _run(
         drop_last=True,
         collate_fn=lambda positions: data.at(positions).load(),
     )
-    return fit(
+    history = fit(
         fnp.train(),
         loader,
         validation=loss,
@@ -237,5 +240,7 @@ def _run(
         learning_rate=plan.learning_rate,
         validate_every=max(1, plan.epochs // CHECKS),
         patience=patience,
-        progress=plan.progress,
+        **plan.options,
     )
+    fnp.cpu()
+    return history

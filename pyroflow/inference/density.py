@@ -21,6 +21,7 @@ BATCH_SIZE = 256
 DEPTH = 6
 MAX_DEEP_DIMENSION = 64
 MAX_STEPS = 30_000
+FURTHEST = 1e12  # standard deviations; a row beyond gets the score of one there
 # Nats. A flow that memorises fails badly on rare rows, which few validation rows may not include.
 UNSEEN_LOSS = 10.0
 
@@ -61,7 +62,7 @@ class FittedDensity(nn.Module):
         self.flow = _default_flow(space, None if context is None else context.shape[1:], encoder)
 
     def train_on(
-        self, training: Any, validation: Any, steps: int | None, progress: bool
+        self, training: Any, validation: Any, steps: int | None, **options: Any
     ) -> History:
         """Fit the flow. ``training`` and ``validation`` are pairs of values and context."""
         rows, untrained = len(training[0]), copy.deepcopy(self.flow.state_dict())
@@ -78,8 +79,9 @@ class FittedDensity(nn.Module):
             learning_rate=3e-3 if self.flow.has_bound else 1.5e-3,
             validate_every=max(1, epochs // (50 if self.flow.has_bound else 15)),
             patience=10 if self.flow.has_bound else 4,
-            progress=progress,
+            **options,
         )
+        self.flow.to(held_out[0].device)
         x, context = take_rows(held_out, slice(max(500, 16_000 // self.flow.space.dimension)))
         with torch.no_grad():
             trained = copy.deepcopy(self.flow.state_dict())
@@ -98,6 +100,7 @@ class FittedDensity(nn.Module):
 
     def log_prob(self, values: Tensor, context: Tensor | None) -> Tensor:
         residuals, log_volume = self.base.to_residuals(values, _pooled(context))
+        residuals = residuals.clamp(-FURTHEST, FURTHEST)
         return self.given(context).log_prob(residuals).double() - log_volume
 
     def to_values(self, residuals: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:

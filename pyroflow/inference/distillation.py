@@ -7,7 +7,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_count, check_finite, check_trailing
+from pyroflow.checks import check_count, check_finite, check_size, check_trailing
 from pyroflow.flows.flow import Flow
 from pyroflow.modes import evaluating
 from pyroflow.rows import Rows, as_tensors, blocks
@@ -43,7 +43,7 @@ def distill(
         raise TypeError(f"flow is a {type(flow).__name__}. Pass a pf.Flow.")
     if check_count("evaluations", evaluations) > MAX_EVALUATIONS:
         raise ValueError(f"evaluations is {evaluations}. Pass 1 to {MAX_EVALUATIONS}.")
-    check_count("num_pairs", num_pairs)
+    check_size("num_pairs", num_pairs, flow.space.size)
     epochs = math.ceil(check_count("steps", steps) / math.ceil(num_pairs / BATCH_SIZE))
     contexts = _contexts(flow, context)
     which = torch.randint(1 if contexts is None else len(contexts), (num_pairs,))

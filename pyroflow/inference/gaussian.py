@@ -8,6 +8,7 @@ from pyroflow.nn import standardizer
 
 JITTER = 1e-4  # of a column's spread; it keeps constant and collinear columns finite
 MAX_ROWS = 20_000
+MAX_PLAIN = 1e6  # standard deviations; beside such an outlier, least squares sees no other row
 MIN_TAIL_GAIN = 0.05  # nats a row
 
 
@@ -37,7 +38,7 @@ class Tails(nn.Module):
         if compress is None:
             plain, compressed = (rows - centre) / self.width, self(rows)
             gain = (plain.std(0) / compressed.std(0)).log() - self.log_slope(compressed).mean(0)
-            self.heavy &= gain + self.width.log() > MIN_TAIL_GAIN
+            self.heavy &= ~(gain + self.width.log() <= MIN_TAIL_GAIN)  # NaN means an overflow
 
     def forward(self, x: Tensor) -> Tensor:
         return standardizer.compress((x - self.centre) / self.width, self.heavy)
@@ -85,6 +86,10 @@ class LinearGaussian(nn.Module):
         """With heavy tails drawn in, unless that spoils a linear relation."""
         compressed = cls(values, features, None)
         if not any(tails.heavy.any() for tails in compressed.children()):  # type: ignore[operator]
+            return compressed
+        given = (rows[:MAX_ROWS] for rows in (values, features) if rows is not None)
+        pairs = zip(given, compressed.children(), strict=True)
+        if any(((rows - t.centre).abs() > MAX_PLAIN * t.width).any() for rows, t in pairs):  # type: ignore[operator]
             return compressed
         return max(compressed, cls(values, features, False), key=lambda base: base.score)
 

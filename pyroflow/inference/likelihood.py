@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from pyroflow.checks import check_count
+from pyroflow.checks import check_size
 from pyroflow.flows.matching import ExactDensities
 from pyroflow.rows import Rows
 from pyroflow.training.feeding import Batches
-from pyroflow.training.heldout import HeldOut
+from pyroflow.training.heldout import BLOCK_ROWS, HeldOut
 from pyroflow.training.programs import Program
 
 MAX_RISE = 1.0
@@ -39,7 +39,7 @@ def log_likelihood(
     >>> log_likelihood(pf.Flow(1), torch.zeros(2, 1)).round(decimals=3)
     tensor([-0.9190, -0.9190])
     """
-    check_count("num_samples", num_samples)
+    check_size("num_samples", num_samples, BLOCK_ROWS)
     scores, rise = predictor(program, data, parallel).log_likelihood(num_samples)
     warn_if_rising("The scores", rise, num_samples)
     return scores

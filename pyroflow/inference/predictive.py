@@ -115,8 +115,8 @@ def check_entries(entries: int, num_samples: int) -> None:
     """Refuse draws that would not fit in memory, before making any."""
     if check_count("num_samples", num_samples) * entries > MAX_ENTRIES:
         raise ValueError(
-            f"{num_samples:,} draws of {entries:,} numbers each pass the limit of {MAX_ENTRIES:,}. "
-            "Pass fewer rows, or lower num_samples."
+            f"{num_samples:,} draws of {entries:,} numbers each are too many. The limit is "
+            f"{MAX_ENTRIES:,}. Pass fewer rows, or lower num_samples."
         )
 
 

@@ -1,12 +1,26 @@
 """Per-column units, so that networks see values near 0 and 1 whatever the data's scale."""
 
+from typing import Any, ClassVar, Self
+
 import torch
 from torch import Tensor, nn
 
 SETTLED_ROWS = 10_000
 
 
-class Standardizer(nn.Module):
+class KeepsOnHost(nn.Module):
+    """The buffer ``on_host`` never moves: Python reads it in each step, which would stall a GPU."""
+
+    on_host: ClassVar[str]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        kept = self._buffers[self.on_host]
+        super()._apply(*args, **kwargs)
+        self._buffers[self.on_host] = kept
+        return self
+
+
+class Standardizer(KeepsOnHost):
     """Subtract each column's mean and divide by its standard deviation.
 
     It is the identity until it has observed rows, and stops changing after 10,000 of them.
@@ -21,6 +35,7 @@ class Standardizer(nn.Module):
     tensor([2., 0.])
     """
 
+    on_host = "count"
     loc: Tensor
     spread: Tensor
     count: Tensor
@@ -56,7 +71,7 @@ class Standardizer(nn.Module):
         if self.only is not None:
             spread, loc = spread * self.only, loc * self.only
         self.count += len(rows)
-        new = len(rows) / self.count
+        new = len(rows) / self.count.to(self.loc)
         within = torch.hypot((1 - new).sqrt() * self.spread, new.sqrt() * spread)
         self.spread.copy_(torch.hypot(within, (new * (1 - new)).sqrt() * (loc - self.loc)))
         self.loc.lerp_(loc, new)

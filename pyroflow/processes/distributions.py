@@ -10,10 +10,13 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from pyroflow.processes import graphs
 from pyroflow.processes.conditionals import join
 from pyroflow.processes.kernels import Kernels
+
+MIXTURE_ENTRIES = 2**23
 
 
 class DiagonalNormal(dist.Independent):
@@ -169,10 +172,15 @@ class ParentsMixture(_Broadcasting):
     ORPHAN_WEIGHT = 0.01
 
     def __init__(self, edges: Tensor, messages: Tensor) -> None:
-        self.weights = torch.nn.functional.pad(edges, (0, 1), value=self.ORPHAN_WEIGHT)
+        self.edges, self.messages = edges, messages
         self.components = torch.nn.functional.pad(messages, (0, 0, 0, 1))
         event_shape = torch.Size([messages.shape[-1] // 2])
         super().__init__(edges.shape[:-1], event_shape, validate_args=False)
+
+    @functools.cached_property
+    def weights(self) -> Tensor:
+        with torch.enable_grad():
+            return torch.nn.functional.pad(self.edges, (0, 1), value=self.ORPHAN_WEIGHT)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
@@ -180,7 +188,16 @@ class ParentsMixture(_Broadcasting):
         return DiagonalNormal(self.components[choice.sample(sample_shape)]).sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        total = self.log_terms(value).logsumexp(-1) - self.weights.sum(-1).log()
+        rows = max(1, MIXTURE_ENTRIES // self.edges.shape[-1])
+        if self.edges.shape[:-1] == value.shape[:-1] and value.dim() == 2 and len(value) > rows:
+            # Each block's many temporaries are made again for its gradient, and not kept.
+            def score(edges: Tensor, value: Tensor) -> Tensor:
+                return ParentsMixture(edges, self.messages).log_prob(value)
+
+            parts = zip(self.edges.split(rows), value.split(rows), strict=True)
+            total = torch.cat([checkpoint(score, *part, use_reentrant=False) for part in parts])
+        else:
+            total = self.log_terms(value).logsumexp(-1) - self.weights.sum(-1).log()
         return total.expand(broadcast_shape(total.shape, self.batch_shape))
 
     def log_terms(self, value: Tensor) -> Tensor:

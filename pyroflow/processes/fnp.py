@@ -137,6 +137,7 @@ class FNP(Module):
             if can_concatenate(components):
                 components = concatenate(parts, rows)
             else:
+                check_size("num_samples", num_samples, rows * first[1].shape[-1])
                 components = self._likelihood(*map(torch.cat, zip(first, *drawn, strict=True)))
         equal = self.process.log_bandwidth.new_zeros(num_samples)
         weights = dist.Categorical(logits=equal).expand(components.batch_shape[:-1])

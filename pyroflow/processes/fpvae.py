@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_positive
+from pyroflow.checks import check_count, check_positive, check_size
 from pyroflow.modes import evaluating, predicting
 from pyroflow.module import program_method
 from pyroflow.processes.calibrated import CalibratedPrior, Calibration, calibrate
@@ -16,10 +16,10 @@ from pyroflow.processes.distributions import DiagonalNormal, Edges, ParentsMixtu
 from pyroflow.processes.kernels import Codes, Kernels
 from pyroflow.processes.observations import Observations, check_matching, gather
 from pyroflow.processes.posterior import Posterior
-from pyroflow.processes.process import Encoding, Parents, ReferenceProcess
+from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, Parents, ReferenceProcess
 from pyroflow.processes.reference import ReferenceCache
 from pyroflow.processes.step import Step
-from pyroflow.rows import Rows, map_rows, row_keys, take_rows
+from pyroflow.rows import Rows, as_tensors, count_rows, map_rows, row_keys, take_rows
 
 
 class FPVAE(ReferenceProcess):
@@ -217,11 +217,11 @@ class FPVAE(ReferenceProcess):
             generator: Draws the latents of variations, and of a calibrated model.
         """
         self.register()
-        check_count("size", size)
+        check_size("size", size, self.reference_x[0].numel())
         with predicting():
             if like is not None:
                 examples = self.conform(*(like if isinstance(like, tuple) else (like,)))
-                if not (count := len(examples.x)):
+                if examples.x is None or not (count := len(examples.x)):
                     raise ValueError("like has no rows. Pass at least one example.")
                 index = torch.arange(size, device=examples.x.device) % count
                 spread = check_positive("spread", spread, or_zero=True)
@@ -233,8 +233,13 @@ class FPVAE(ReferenceProcess):
             else:
                 reference, _ = self._encode_for_prediction(None)
                 u = self._prior().sample((size,))
-                edges = Edges(u, DiagonalNormal(reference.u).sample(), self._bandwidth()).sample()
-                z = ParentsMixture(edges, self._messages(reference.z)).sample()
+                u_reference, messages = (
+                    DiagonalNormal(reference.u).sample(),
+                    self._messages(reference.z),
+                )
+                parts = u.split(max(1, BLOCK_ENTRIES // len(messages)))
+                edges = (Edges(part, u_reference, self._bandwidth()).sample() for part in parts)
+                z = torch.cat([ParentsMixture(part, messages).sample() for part in edges])
             given = self.conform(None, covariates, exposure)
             if given.rows(size) != size:
                 raise ValueError(f"size is {size}, but there are covariates for more rows.")
@@ -272,6 +277,7 @@ class FPVAE(ReferenceProcess):
         self, x: Rows, k: int = 5, covariates: Rows | None = None, exposure: Rows | None = None
     ) -> Parents:
         """The ``k`` references most likely to have produced each row's code, by position."""
+        count_rows("x", as_tensors("x", x))
         rows = self.conform(x, covariates, exposure)
         if not self.calibration.done:
             return super().parents(rows.packed, k)
@@ -291,7 +297,9 @@ class FPVAE(ReferenceProcess):
         The model needs ``gaps=True``, and must have met such gaps in training.
         """
         rows = self.conform(x, covariates, exposure)
-        return Posterior(self).complete(rows, count=check_count("num_samples", num_samples))
+        return Posterior(self).complete(
+            rows, count=check_size("num_samples", num_samples, rows.x.numel())
+        )
 
     def conform(
         self, x: Rows | None, covariates: Rows | None = None, exposure: Rows | None = None

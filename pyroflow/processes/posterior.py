@@ -187,7 +187,7 @@ class Posterior:
             # The sum stands for all the references, and each term for its own alone.
             share = terms - (terms + weights).logsumexp(1, keepdim=True)
             others = len(mixture) - (left_out[:, None] >= 0).to(terms)
-            share = (share - others.log()).masked_fill(weights.isinf(), -math.inf)
+            share = (share - others.log()).masked_fill(weights.isinf() | share.isnan(), -math.inf)
             best, place = share.topk(k)
             found.append(
                 (best.exp(), indices.gather(1, place).where(best.isfinite(), left_out[:, None]))

@@ -103,7 +103,8 @@ class ReferenceProcess(Module):
         self.check_k(k)
         reference, leaves = self._encode_for_prediction(self._conform(x))
         found = [
-            self._parent_log_probs(reference, take_rows(leaves, part)).topk(k)
+            # Only the overflow of a row that is far from everything gives NaN.
+            self._parent_log_probs(reference, take_rows(leaves, part)).nan_to_num(-1e30).topk(k)
             for part in blocks(len(leaves.u), max(1, BLOCK_ENTRIES // reference.u.numel()))
         ]
         log_probabilities, indices = map(torch.cat, zip(*found, strict=True))

@@ -8,7 +8,15 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from pyroflow.checks import check_count, check_finite, checks_values
 from pyroflow.module import HoldsData
-from pyroflow.rows import Rows, as_tensors, column_names, count_rows, named_tensors, take_rows
+from pyroflow.rows import (
+    Rows,
+    as_tensors,
+    column_names,
+    count_rows,
+    map_rows,
+    named_tensors,
+    take_rows,
+)
 
 MAX_REFERENCES = 30_000
 
@@ -83,7 +91,7 @@ class StoredRows(HoldsData):
         return tree_unflatten([self._buffers[f"part{number}"] for number in numbers], structure)
 
     def conform(self, name: str, rows: Rows, dtype: torch.dtype) -> Rows:
-        """Convert other ``rows``, and check that they are finite and shaped like these."""
+        """Convert and move other ``rows``, and check that they are finite and shaped like these."""
         rows = as_tensors(name, rows, dtype)
         count_rows(name, rows)
         ours, theirs = dict(named_tensors(name, self.rows)), dict(named_tensors(name, rows))
@@ -105,7 +113,8 @@ class StoredRows(HoldsData):
                     "Select those, in that order."
                 )
             self._check_values(path, tensor)
-        return rows
+        device, floats = ours[path].device, all(part.is_floating_point() for part in ours.values())
+        return map_rows(lambda part: part.to(device, dtype if floats else None), rows)
 
     def _check_values(self, path: str, tensor: Tensor) -> None:
         if checks_values():
@@ -138,8 +147,8 @@ class ReferenceCache:
     def put(self, sources: list[Tensor], encoding: Any) -> None:
         self.entry = [source.detach().clone() for source in sources], encoding
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ReferenceCache, ()
+    def __getstate__(self) -> dict[str, None]:
+        return {"entry": None}
 
 
 def _same(old: Tensor, new: Tensor) -> bool:

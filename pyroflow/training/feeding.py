@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -97,7 +98,8 @@ class Batches:
 
 def _in_place(given: Any, converted: Any) -> Any:
     if not isinstance(given, np.memmap):
-        return converted
+        learned = isinstance(converted, Tensor) and converted.requires_grad
+        return converted.detach() if learned else converted
     with warnings.catch_warnings(action="ignore"):  # it may be read-only, and is only read
         return torch.from_numpy(given)
 

@@ -16,18 +16,12 @@ _ALONE = ContextVar("alone", default=False)
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Under ``torchrun``, let this process :func:`fit` and :func:`save` a model of its own."""
+    """Under ``torchrun``, let this process :func:`fit` a model of its own."""
     token = _ALONE.set(True)
     try:
         yield
     finally:
         _ALONE.reset(token)
-
-
-def is_first() -> bool:
-    """Whether this is the process that logs and saves."""
-    started = distributed.is_available() and distributed.is_initialized()
-    return _ALONE.get() or not started or distributed.get_rank() == 0
 
 
 class Ranks:

@@ -44,7 +44,12 @@ class Stepper:
                 result = Result(*self._run(batch, known=False))
             self.refresh()
             return result
-        return Result(*(self.replayer or self._run)(batch))
+        try:
+            return Result(*(self.replayer or self._run)(batch))
+        except ValueError:  # Pyro's checks notice first that training has diverged
+            if not all(weight.isfinite().all() for weight in self.weights.average):
+                self.check(math.nan, batch, self.weights.steps + 1)
+            raise
 
     def refresh(self) -> None:
         """Drop the recordings if anything has changed that they would not follow."""

@@ -40,6 +40,8 @@ class Embedding(nn.Module):
         parts = [_project(features.movedim(-2, 0).flatten(1), self.of_features)]
         if inputs := _coordinates(x):
             parts.insert(0, _project(torch.cat(inputs, -1).to(features), self.of_inputs))
+        if [part.shape[1] for part in parts] != self.sizes:
+            raise TypeError("x must hold integers where the references do, and floats elsewhere.")
         return torch.cat(parts, -1)
 
     def units(self, raw: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,7 @@ def nearest(u: Tensor, u_reference: Tensor, k: int) -> Neighbours:
 
 
 def _smallest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """``topk`` of each row. In a long one, they lie in the k groups whose least values are least."""
+    """``topk`` of each row. In a long one, they lie in the k groups with the least minima."""
     count = values.shape[1]
     if (size := math.isqrt(count // k)) < 4:
         return values.topk(k, largest=False)

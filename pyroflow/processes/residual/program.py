@@ -288,9 +288,12 @@ class ResidualFNP(Module):
             self._cache.put(sources, index := _Index(centre, scale, u, *sizes, messages))
         return index
 
-    def _load_from_state_dict(self, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         self._cache = ReferenceCache()  # it does not watch reference_x, which may be large
-        super()._load_from_state_dict(*args)
+        if (saved := state.get(prefix + "reference_weight")) is not None:
+            self.register()
+            self.reference_weight = self.reference_weight.new_ones(len(saved))
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _encode(self, x: Rows) -> tuple[Tensor, Tensor]:
         features = self.encoder(laid_out_for(self.encoder, x))
@@ -304,7 +307,7 @@ class ResidualFNP(Module):
         y = as_labels(name, y, self.outcome.classes, self.calibration.reach.dtype)
         check_event_shape(name, y, "likelihood", torch.Size(self.outcome.shape))
         count_rows("", {"x": as_tensors("x", x), name: y})
-        return y
+        return y.to(self.calibration.reach.device)
 
     def _weights(self, name: str, x: Rows, weight: Rows | None) -> Tensor:
         like, rows = self.calibration.reach, count_rows("x", as_tensors("x", x))

@@ -9,7 +9,7 @@ from pyroflow.processes.residual.forecast import Forecast
 
 T = TypeVar("T")
 
-_WAVES = 128
+WAVES = 128
 
 
 class Uncertainty(NamedTuple, Generic[T]):
@@ -41,8 +41,8 @@ class Functions:
     def __init__(
         self, count: int, members: int, u_size: int, outputs: int, generator: torch.Generator
     ) -> None:
-        self.frequencies = torch.randn(u_size, _WAVES, generator=generator) * 2
-        self.field = torch.randn(count, 2 * _WAVES, outputs, generator=generator) / _WAVES**0.5
+        self.frequencies = torch.randn(u_size, WAVES, generator=generator) * 2
+        self.field = torch.randn(count, 2 * WAVES, outputs, generator=generator) / WAVES**0.5
         self.blend = torch.randn(count, members, generator=generator)
 
     def __call__(self, forecast: Forecast, u: Tensor) -> Tensor:

@@ -1,0 +1,135 @@
+"""A model as a table of JSON entries that point to one another, and to tensors.
+
+An entry is one of ``{"tensor": ...}``, ``{"class": ..., "state": ...}`` for what a file may name,
+and ``{"yours": ..., "parts": ...}`` for a user's own code, of which only the weights are kept.
+"""
+
+import types
+from typing import Any
+
+import pyro
+from pyro.infer.autoguide import AutoGuide, AutoMessenger
+from pyro.nn import PyroModule
+from sklearn.base import BaseEstimator
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
+from torch.distributions.constraints import Constraint
+from torch.distributions.transforms import _InverseTransform
+
+from pyroflow.flows.paths import Path
+from pyroflow.geometry.manifold import Manifold
+from pyroflow.saving import classes
+from pyroflow.saving.reach import REGISTERED, Reach
+from pyroflow.saving.values import KINDS
+from pyroflow.store import PREFIX
+
+_KEPT = {*REGISTERED, "training", "_non_persistent_buffers_set"}
+_PLAIN = types.NoneType, bool, int, float, str
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+
+
+def blank_state(cls: type) -> dict[str, Any]:
+    """What torch and Pyro put in every module of this class."""
+    if issubclass(cls, PyroModule):
+        return vars(PyroModule())
+    return vars(nn.Module()) if issubclass(cls, nn.Module) else {}
+
+
+def stock_name(value: object) -> str | None:
+    """The name of ``value``'s class in a file, unless a user's code is part of it."""
+    hooked = isinstance(value, nn.Module) and any(getattr(value, hooks) for hooks in _HOOKS)
+    return None if hooked else classes.name_of(type(value))
+
+
+def parts_of(value: Any) -> tuple[dict[str, Any], bool]:
+    """What is kept of a user's object, and whether its code uses Pyro's parameter store."""
+    reach = Reach(value)
+    if not isinstance(value, nn.Module):
+        return reach.parts, reach.uses_store
+    own = {name: part for kind in REGISTERED for name, part in getattr(value, kind).items()}
+    own = {name: part for name, part in own.items() if part is not None}
+    return {f"({name})": part for name, part in reach.parts.items()} | own, reach.uses_store
+
+
+def has_extra_state(value: object) -> bool:
+    default = nn.Module.get_extra_state
+    return getattr(type(value), "get_extra_state", default) is not default
+
+
+class Encoder:
+    def __init__(self, root: Any) -> None:
+        self.entries: list[Any] = []
+        self.tensors: dict[str, Tensor] = {}
+        self.known: dict[int, tuple[int, Any]] = {}
+        self.root, self.uses_store = root, stock_name(root) is None
+        self.tree = {"root": self.encode(root), "entries": self.entries, "store": {}}
+        if self.uses_store:
+            names = [name for name in pyro.get_param_store() if not name.startswith(PREFIX)]
+            self.tree["store"] = {name: self._stored(name) for name in names}
+
+    def encode(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if type(value) is list:
+            return [self.encode(item) for item in value]
+        if function := next((n for n, f in classes.FUNCTIONS.items() if f is value), None):
+            return {"function": function}
+        if classes.name_of(type(value)) is None:
+            for tag, kind in KINDS.items():
+                if isinstance(value, kind.types):
+                    return {tag: self.encode(kind.simplify(value))}
+        if id(value) not in self.known:
+            self.known[id(value)] = (number := len(self.entries)), value
+            self.entries.append(None)
+            self.entries[number] = self._entry(value, number)
+        return {"entry": self.known[id(value)][0]}
+
+    def _entry(self, value: Any, number: int) -> dict[str, Any]:
+        if isinstance(value, Tensor):
+            # The order in memory is kept, since a product's rounding depends on it.
+            order = sorted(range(value.dim()), key=value.stride, reverse=True)
+            self.tensors[str(number)] = value.detach().permute(order)
+            learned = value.requires_grad and value.is_leaf
+            return {"tensor": order, "weight": isinstance(value, nn.Parameter), "learned": learned}
+        if (name := stock_name(value)) is not None:
+            return {"class": name, "state": self._state(value)}
+        return self._yours(value)
+
+    def _state(self, value: Any) -> dict[str, Any]:
+        state = value._asdict() if isinstance(value, tuple) else value.__getstate__() or {}
+        if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
+            state = state | {"_inv": None}  # a cache, whose form depends on torch's version
+        dropped = {*blank_state(type(value)), "_metadata_request"} - _KEPT
+        return {name: self.encode(part) for name, part in state.items() if name not in dropped}
+
+    def _yours(self, value: Any) -> dict[str, Any]:
+        name = getattr(value, "__name__", type(value).__name__)
+        if isinstance(value, BaseEstimator):
+            if not any(classes.name_of(base) for base in type(value).__mro__):
+                raise TypeError(f"pf.save takes no {name}. Use joblib, or save our step alone.")
+            return {"yours": name, "state": self._state(value)}
+        is_code = callable(value) or isinstance(value, Manifold | Path | Distribution | Constraint)
+        if not (is_code or (value is self.root and hasattr(value, "model"))):
+            raise TypeError(
+                f"pf.save cannot keep {value!r}, a {name}. Use text, numbers or dates as labels, "
+                "categories and column names."
+            )
+        parts, uses_store = parts_of(value)
+        self.uses_store |= uses_store
+        entry = {"yours": name, "parts": {key: self.encode(part) for key, part in parts.items()}}
+        if has_extra_state(value):
+            entry["extra"] = self.encode(value.get_extra_state())
+        if isinstance(value, AutoGuide | AutoMessenger):
+            entry["lazy"] = self._lazy(value)
+        return entry
+
+    def _lazy(self, guide: Any) -> dict[str, Any] | None:
+        """What an autoguide that has yet to run will look for in the store, if that is all."""
+        names = [pyro.get_param_store().param_name(weight) for weight in guide.parameters()]
+        if None in names or any(True for _ in guide.buffers()):
+            return None
+        return {str(name).removeprefix(guide._pyro_name): self._stored(name) for name in names}
+
+    def _stored(self, name: Any) -> list[Any]:
+        store = pyro.get_param_store()
+        return self.encode([store._params[name], store._constraints[name]])

@@ -1,0 +1,60 @@
+"""``save`` and ``load``."""
+
+import os
+from typing import Any
+
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from pyroflow import archive
+from pyroflow.saving import classes
+from pyroflow.saving.decoding import Decoder, Mismatch
+from pyroflow.saving.encoding import Encoder, stock_name
+from pyroflow.training.programs import Program
+
+_KIND = "model of pf.save"
+
+
+def save(fitted: Any, path: str | os.PathLike[str]) -> None:
+    """Write an estimator, program, flow or amortised guide to one safetensors file.
+
+    The file holds weights, references, units, column names, classes and settings, and no code.
+    **That of an FNP or FP-VAE contains training rows.** Any earlier file stays whole until the new
+    one is.
+
+    Of your own classes and functions it keeps the weights and buffers of the modules that they
+    hold or name, and all ``pyro.param``\\ s.
+    """
+    if isinstance(fitted, BaseEstimator):
+        check_is_fitted(fitted)
+    else:
+        Program.of(fitted)
+    encoded = Encoder(fitted)
+    archive.write(path, _KIND, encoded.tree, encoded.tensors)
+
+
+def load(path: str | os.PathLike[str], into: Any = None) -> Any:
+    """Read what :func:`save` wrote, onto the CPU. No code from the file is run.
+
+    Args:
+        path: The file.
+        into: Needed if the model has code of yours. Either the whole program, built as before,
+            which is filled in and returned; or just your network or function, or a tuple of them.
+
+    Raises:
+        FileError: If the file is truncated, altered, foreign or of a newer format.
+    """
+    tree, tensors = archive.read(path, _KIND)
+    try:
+        root = tree["entries"][tree["root"]["entry"]] if "entry" in tree["root"] else {}
+        whole = into is None or "class" not in root or stock_name(into) is not None
+        whole = whole or isinstance(into, classes.named(root["class"]))
+        spare = [] if whole else [*into] if isinstance(into, tuple | list) else [into]
+        decoder = Decoder(tree, tensors, spare)
+        model = decoder.model(into if whole else None)
+    except Mismatch as error:
+        raise ValueError(str(error)) from None
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise archive.altered(path, error) from error
+    decoder.apply()
+    return model

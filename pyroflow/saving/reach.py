@@ -1,0 +1,98 @@
+"""The modules and weights that a user's function or object can reach, by the names it uses."""
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+_LIBRARIES = {"torch", "pyro", "pyroflow", "numpy", "pandas", "scipy", "sklearn", "matplotlib"}
+REGISTERED = "_parameters", "_buffers", "_modules"
+
+
+class Reach:
+    """Follows closures, globals, containers and attributes, but does not enter a module it finds.
+
+    Attributes:
+        parts: What it found.
+        uses_store: Whether the code on the way mentions ``pyro.param`` or ``pyro.module``.
+    """
+
+    def __init__(self, start: object) -> None:
+        self.parts: dict[str, Any] = {}
+        self.uses_store, self._seen = False, {id(start): start}
+        for name, child in self._children(start):
+            self._visit(name, child)
+
+    def _visit(self, path: str, value: Any) -> None:
+        if isinstance(value, int | float | str | types.NoneType) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, nn.Module) or _is_weight(value):
+            self.parts[f"{path}#{len(self.parts)}" if path in self.parts else path] = value
+            return
+        for name, child in self._children(value):
+            self._visit(".".join(filter(None, (path, name))), child)
+
+    def _children(self, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict):
+            yield from ((str(key), child) for key, child in value.items())
+        elif isinstance(value, list | tuple):
+            yield from ((str(place), child) for place, child in enumerate(value))
+        elif isinstance(value, functools.partial):  # as Pyro's handlers make
+            yield from (("", child) for child in (value.func, *value.args))
+            yield from value.keywords.items()
+        elif isinstance(value, types.MethodType):
+            yield "", value.__self__
+        elif isinstance(value, types.FunctionType):
+            yield from self._variables(value)
+        elif isinstance(value, type):
+            for base in filter(_is_users, value.__mro__):
+                for name, child in vars(base).items():
+                    yield "" if callable(child) else name, getattr(child, "__func__", child)
+        elif _is_users(type(value)) or isinstance(value, types.SimpleNamespace):
+            own = getattr(value, "__dict__", {})
+            yield from ((name, child) for name, child in own.items() if name not in REGISTERED)
+            yield "", type(value)
+
+    def _variables(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+        code = function.__code__
+        mine = _is_users_module(function.__globals__.get("__name__", ""))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if cell != types.CellType():
+                yield name if mine else "", cell.cell_contents
+        if not mine:
+            return
+        yield "defaults", function.__defaults__
+        yield "defaults", function.__kwdefaults__
+        for inner in _nested(code):
+            self.uses_store |= not {"param", "module"}.isdisjoint(inner.co_names)
+            for step in dis.get_instructions(inner):
+                if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
+                    yield step.argval, (found := function.__globals__[step.argval])
+                    if isinstance(found, types.ModuleType) and _is_users_module(found.__name__):
+                        named = (name for name in inner.co_names if name in vars(found))
+                        yield from ((f"{step.argval}.{n}", vars(found)[n]) for n in named)
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+
+
+def _is_users(cls: type) -> bool:
+    return _is_users_module(cls.__module__)
+
+
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names

@@ -1,0 +1,331 @@
+import copy
+import datetime
+import decimal
+import enum
+import json
+import lzma
+import os
+import pickle
+import pkgutil
+import resource
+import subprocess
+import sys
+
+import joblib
+import kinds
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import safetensors.torch
+import torch
+from examples import flat_weights, perturbed, small_fnp, small_vae
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kinds import KINDS, NUMBERS, POINTS, TABLE, answers
+from pyro.infer import autoguide
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import make_pipeline
+from torch import nn
+
+import pyroflow as pf
+from pyroflow import archive
+from pyroflow.saving import classes
+
+MODEL = "model of pf.save"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def reloaded(model, path, into=None):
+    pf.save(model, path)
+    return pf.load(path, into)
+
+
+def draws(model):
+    """Answers that take random numbers."""
+    torch.manual_seed(0)
+    if isinstance(model, pf.FNPRegressor | pf.FlowRegressor):
+        return model.sample(TABLE[:2], 2).tolist()
+    if isinstance(model, pf.FPAutoencoder):
+        return model.sample(3, covariates="up").to_csv()
+    if isinstance(model, pf.FPVAE):
+        return model.generate(3).sample().tolist()
+    return model.sample(num_samples=3)["mean"].tolist() if hasattr(model, "simulator") else None
+
+
+def test_each_kind_gives_the_same_answers_in_a_fresh_process_and_by_other_means(tmp_path):
+    expected = {}
+    for kind, (build, *_) in KINDS.items():
+        pf.save(model := build(), tmp_path / kind)
+        expected[kind] = [answers(kind, model), draws(model)]
+        if kind != "own program":
+            joblib.dump(model, tmp_path / "dump")
+            others = pickle.loads(pickle.dumps(model)), joblib.load(tmp_path / "dump")
+            for other in (*others, copy.deepcopy(model)):
+                assert answers(kind, other) == pytest.approx(expected[kind][0], rel=1e-6), kind
+    code = f"""
+import json, kinds, test_saving
+models = {{kind: kinds.load(kind, {str(tmp_path)!r} + "/" + kind) for kind in kinds.KINDS}}
+print(json.dumps({{k: [kinds.answers(k, m), test_saving.draws(m)] for k, m in models.items()}}))"""
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=kinds.SAVED.parent)
+    assert json.loads(found) == expected
+
+
+@pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_files_of_every_format_version_open_whole(kind, version, path):
+    folder = kinds.SAVED / str(version)
+    path.write_bytes(lzma.decompress((folder / f"{kind.replace(' ', '_')}.xz").read_bytes()))
+    model, expected = kinds.load(kind, path), json.loads((folder / "answers.json").read_text())
+    assert answers(kind, model) == pytest.approx(expected[kind], rel=2e-3, abs=2e-3)
+    assert "nan" not in str(draws(model))
+    if kind == "FNPRegressor":
+        assert model.set_params(warm_start=True).fit(TABLE, NUMBERS[:, 1]).history_.loss
+
+
+def test_every_layer_of_ours_can_be_named_in_a_file():
+    for module in pkgutil.walk_packages(pf.__path__, "pyroflow."):
+        __import__(module.name)
+    waiting, unnamed = [nn.Module, pf.Manifold], set()
+    while waiting:
+        waiting += (cls := waiting.pop()).__subclasses__()
+        if cls.__module__.startswith("pyroflow") and not cls.__subclasses__():
+            name = classes.name_of(cls)
+            unnamed |= set() if name and classes.named(name) is cls else {cls.__name__}
+    assert unnamed == {"_BoundMethod"}
+
+
+def test_a_state_dict_restores_a_program_whose_references_have_changed():
+    saved = KINDS["ResidualFNP"][0]()
+    other = copy.deepcopy(saved)
+    perturbed(other).set_reference(POINTS[:7], POINTS[:7, 0])
+    other.load_state_dict(saved.state_dict())
+    assert answers("ResidualFNP", other) == answers("ResidualFNP", saved)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [("a", 1), ("a", 2)],
+        [pd.Timestamp(2020, 1, 1, tz="Asia/Tokyo"), pd.Timestamp(2021, 1, 1, tz="Asia/Tokyo")],
+        [datetime.date(2020, 1, 1), decimal.Decimal("0.1")],
+        [pd.Period("2020-01"), pd.Timedelta(1, "h")],
+        ["\ud800", '"}\0'],
+    ],
+    ids=repr,
+)
+def test_odd_column_names_and_a_random_state_survive(names, path):
+    X = pd.DataFrame(NUMBERS, columns=names)
+    model = pf.FlowDensity(max_steps=1, random_state=np.random.RandomState(3)).fit(X)
+    loaded = reloaded(model, path)
+    assert loaded.columns_ == names
+    assert np.array_equal(loaded.score_samples(X[names[::-1]]), model.score_samples(X))
+    assert np.array_equal(loaded.sample(2), model.sample(2))
+
+
+class Network(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.cell, self.unlisted = nn.GRU(1, width, batch_first=True), [nn.Linear(width, 2)]
+        self.register_buffer("shift", torch.randn(()))
+
+    def forward(self, x):
+        return self.unlisted[0](self.cell(x[..., None] + self.shift)[1][0])
+
+
+def test_a_users_network_is_passed_again_alone_or_in_its_program(path):
+    fnp, x, _ = small_fnp(encoder=Network(), temperature=0.5)
+    pyro.param("unrelated", torch.zeros(()))
+    pf.save(fnp, path)
+    pyro.param("unrelated").data += 1
+    with pytest.raises(ValueError, match=r"your own Network at process\.encoder.*into="):
+        pf.load(path)
+    whole, network = small_fnp(references=3, encoder=Network())[0], Network()
+    assert pf.load(path, into=whole) is whole
+    around = pf.load(path, into=network)
+    assert around.process.encoder is network
+    for loaded in whole, around:
+        assert loaded.process.temperature == 0.5
+        assert torch.equal(loaded.parents(x, 6).probabilities, fnp.parents(x, 6).probabilities)
+    assert pyro.param("unrelated") == 1
+
+
+def test_a_program_that_does_not_match_is_refused_and_left_as_it_was(path):
+    pf.save(small_fnp(encoder=Network())[0], path)
+    other = small_fnp(encoder=Network(5))[0]
+    before = flat_weights(other)
+    with pytest.raises(ValueError, match=r"process\.encoder.* has shape .* but the file has"):
+        pf.load(path, into=other)
+    assert torch.equal(flat_weights(other), before)
+    with pytest.raises(ValueError, match="has a FPVAE, but the file has a FNP"):
+        pf.load(path, into=small_vae()[0])
+    with pytest.raises(ValueError, match="no place for"):
+        pf.load(path, into=(Network(), Network()))
+
+
+def test_a_loaded_program_takes_the_files_dtype_and_trains_on(path):
+    (saved, x, y), fresh = small_fnp(), small_fnp()[0]
+    for loaded in reloaded(saved.double(), path), pf.load(path, into=fresh):
+        assert torch.equal(flat_weights(loaded), flat_weights(saved))
+        pf.fit(loaded, (x, y), epochs=2, progress=False)
+        assert (flat_weights(loaded) != flat_weights(saved)).float().mean() > 0.5
+
+
+def regression(x):
+    slope = pyro.sample("slope", dist.Normal(0, 1).expand([2]).to_event(1))
+    scale = pyro.sample("scale", dist.LogNormal(0, 1))
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Normal(x[:, :2] @ slope, scale), obs=x[:, 2])
+
+
+def guide_list(model):
+    guide = autoguide.AutoGuideList(model)
+    guide.append(autoguide.AutoDelta(pyro.poutine.block(model, expose=["scale"])))
+    guide.append(autoguide.AutoDiagonalNormal(pyro.poutine.block(model, expose=["slope"])))
+    return guide
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [autoguide.AutoMultivariateNormal, autoguide.AutoNormalMessenger, guide_list],
+    ids=lambda make: make.__name__,
+)
+def test_autoguides_are_restored_whether_or_not_they_have_run(make, has_run, path):
+    def draw(guide):
+        guide(POINTS)
+        torch.manual_seed(0)
+        return {name: value.tolist() for name, value in guide(POINTS).items()}
+
+    pf.fit(program := (regression, make(regression)), POINTS, epochs=20, progress=False)
+    expected = draw(program[1])
+    pf.save(program, path)
+    pyro.clear_param_store()
+    guide = make(regression)
+    if has_run:
+        guide(POINTS)
+    assert draw(pf.load(path, into=(regression, guide))[1]) == expected
+
+
+def test_a_guide_whose_buffers_do_not_exist_yet_is_refused(path):
+    (guide := autoguide.AutoIAFNormal(regression))(POINTS)
+    with pytest.raises(ValueError, match="Call it once"):
+        reloaded((regression, guide), path, (regression, autoguide.AutoIAFNormal(regression)))
+
+
+def test_modules_are_found_through_helpers_containers_handlers_and_objects(path):
+    class Holder:
+        def __init__(self):
+            self.heads = {"first": pf.nn.NormalHead(context=1)}
+
+    def build():
+        holder, flow, line = Holder(), perturbed(pf.Flow(1, hidden=2)), nn.Linear(1, 1)
+
+        def helper(x):
+            return holder.heads["first"](pyro.module("line", line)(x))
+
+        def model(x):
+            return helper(x), flow()
+
+        return pf.matching(model), nn.ModuleList([holder.heads["first"], flow, line])
+
+    (model, saved), (fresh, modules) = build(), build()
+    model(torch.ones(1, 1))
+    reloaded(model, path, fresh)
+    assert torch.equal(flat_weights(modules), flat_weights(saved))
+    assert pyro.param("line$$$bias") is modules[2].bias
+
+
+def test_a_users_manifold_and_estimator_class(path):
+    class Ring(pf.Torus):
+        pass
+
+    class Mine(pf.FlowDensity):
+        pass
+
+    model = Mine(Ring(2), max_steps=1).fit(NUMBERS)
+    loaded = reloaded(model, path, Mine(Ring(2)))
+    assert np.array_equal(loaded.score_samples(NUMBERS), model.score_samples(NUMBERS))
+
+
+def test_what_cannot_be_saved_is_refused(path):
+    with pytest.raises(NotFittedError):
+        pf.save(pf.FlowDensity(), path)
+    with pytest.raises(TypeError, match="is a str"):
+        pf.save("model", path)
+    X = pd.DataFrame(NUMBERS, columns=list(enum.Enum("Column", "a b")))
+    pipeline = make_pipeline(pf.FlowDensity(max_steps=1)).fit(X)
+    with pytest.raises(TypeError, match="takes no Pipeline"):
+        pf.save(pipeline, path)
+    with pytest.raises(TypeError, match=r"cannot keep <Column\.a"):
+        pf.save(pipeline[0], path)
+    assert not os.listdir(path.parent)
+
+
+def test_a_full_disk_leaves_the_earlier_file_and_nothing_else(path):
+    pf.save(pf.Flow(1, hidden=2), path)
+    path.chmod(0o600)
+    earlier, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(earlier), limits[1]))
+        with pytest.raises(OSError, match="too large"):
+            pf.save(pf.Flow(1), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == earlier
+    assert os.listdir(path.parent) == [path.name]
+    pf.save(pf.Flow(1), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.fixture(scope="module")
+def content(tmp_path_factory):
+    pf.save(pf.Flow(1, hidden=2), path := tmp_path_factory.mktemp("saved") / "flow")
+    return path, path.read_bytes()
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.floats(0, 1, exclude_max=True), st.integers(0, 7))
+def test_any_cut_or_flipped_bit_is_named(content, share, bit):
+    path, whole = content
+    path.write_bytes(whole[: (place := int(share * len(whole)))])
+    with pytest.raises(pf.FileError, match="is truncated"):
+        pf.load(path)
+    path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+    # The first bytes are the length, the signature and the version.
+    cause = "truncated|foreign|newer|altered" if place < 40 else "was altered"
+    with pytest.raises(pf.FileError, match=cause):
+        pf.load(path)
+
+
+def test_foreign_and_newer_files_are_named(path, monkeypatch):
+    for write in torch.save, safetensors.torch.save_file, joblib.dump:
+        write({"weight": torch.ones(3)}, path)
+        with pytest.raises(pf.FileError, match="is foreign"):
+            pf.load(path)
+    with monkeypatch.context() as later:
+        later.setattr(archive, "VERSION", archive.VERSION + 1)
+        pf.save(pf.Flow(1, hidden=2), path)
+    with pytest.raises(pf.FileError, match=r"is newer.*Upgrade"):
+        pf.load(path)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"class": "subprocess:Popen", "state": {}},
+        {"class": "torch.nn.modules.module:warnings", "state": {}},
+        {"class": "History", "state": {"loss": {"function": "eval"}}},
+        {"class": "History", "state": {"loss": {"entry": 1}}},
+        {"class": "History", "state": {"loss": {"array": [{"numpy dtype": "O"}, [10**12], []]}}},
+    ],
+)
+def test_a_file_with_a_valid_checksum_can_name_no_code_and_declare_no_size(entry, path):
+    archive.write(path, MODEL, {"root": {"entry": 0}, "entries": [entry], "store": {}}, {})
+    with pytest.raises(pf.FileError, match="was altered"):
+        pf.load(path)
