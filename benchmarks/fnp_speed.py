@@ -1,6 +1,5 @@
 """The time of an FNP's training step and prediction, beside its encoder alone."""
 
-
 import pyro
 import torch
 from common import compare, record, speed_arguments

@@ -65,7 +65,7 @@ def test_an_fnp_gives_its_latents_without_its_graphs_and_too_many_draws_are_refu
     data = pf.to_arviz(fnp, x, y, num_samples=3)
     assert set(data.posterior.data_vars) == {"reference_u", "reference_z"}
     assert data.predictions["z"].dims == ("chain", "draw", "row", "z_dim_0")
-    with pytest.raises(ValueError, match="too many. The limit"):
+    with pytest.raises(ValueError, match="The limit is"):
         pf.to_arviz(fnp, x, y, num_samples=10**8)
 
 

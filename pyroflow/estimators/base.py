@@ -36,7 +36,7 @@ class Estimator(BaseEstimator):
         except BaseException:
             for name in [name for name in vars(self) if name.endswith("_")]:
                 delattr(self, name)
-            vars(self).update(earlier)
+            self.__dict__.update(earlier)
             raise
 
     @property

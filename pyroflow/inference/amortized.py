@@ -19,6 +19,7 @@ from pyroflow.module import Module
 from pyroflow.nn.networks import SetEncoder
 from pyroflow.rows import take_rows
 from pyroflow.training.layout import is_data
+from pyroflow.training.ranks import alone
 from pyroflow.training.run import History
 
 MIN_SIMULATIONS = 50
@@ -74,7 +75,8 @@ def amortize(
     density = FittedDensity(*pairs, encoder=encoder).to(vectors.device)
     held = validation_size(count)
     training, validation = take_rows(pairs, slice(held, None)), take_rows(pairs, slice(held))
-    history = density.train_on(training, validation, steps, progress=progress)
+    with alone():
+        history = density.train_on(training, validation, steps, progress=progress)
     return AmortizedGuide(simulator, density.requires_grad_(False), history)
 
 

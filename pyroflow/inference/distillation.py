@@ -12,6 +12,7 @@ from pyroflow.flows.flow import Flow
 from pyroflow.modes import evaluating
 from pyroflow.rows import Rows, as_tensors, blocks
 from pyroflow.training.fit import fit
+from pyroflow.training.ranks import alone
 
 MAX_EVALUATIONS = 4
 BATCH_SIZE = 256
@@ -69,7 +70,10 @@ def distill(
             pyro.factor("distance", -(miss.square().sum(-1) + 1e-6).sqrt())
 
     data = noise, which, targets
-    fit(model, data, epochs=epochs, batch_size=BATCH_SIZE, learning_rate=2e-3, progress=progress)
+    with alone():
+        fit(
+            model, data, epochs=epochs, batch_size=BATCH_SIZE, learning_rate=2e-3, progress=progress
+        )
     return student
 
 

@@ -96,8 +96,8 @@ class DenseField(Field):
         first, last = self.first.weight, self.last.weight
         if self.closed_form:
             loops = first @ last
-            (layer,) = cast(Iterable[nn.Linear], self.layers)
-            through = (slopes[1] @ (layer.weight * loops.T)).add_(loops.diagonal())
+            (second,) = cast(Iterable[nn.Linear], self.layers)
+            through = (slopes[1] @ (second.weight * loops.T)).add_(loops.diagonal())
             return output, torch.mul(through, slopes[0], out=_spare(through)).sum(-1) + skip
         tangents = (first.T if directions is None else directions @ first.T) * slopes[0][:, None]
         for layer, slope in zip(self.layers, slopes[1:], strict=True):

@@ -38,7 +38,7 @@ class DiagonalNormal(dist.Independent):
         torch.distributions.Distribution.__init__(self, shape[:-1], shape[-1:], False)
 
     @functools.cached_property
-    def base_dist(self) -> dist.Normal:  # type: ignore[override]
+    def base_dist(self) -> dist.Normal:
         with torch.enable_grad():
             return dist.Normal(self.loc, self.log_scale.exp(), validate_args=False)
 

@@ -96,7 +96,7 @@ class Encoder:
         return self._yours(value)
 
     def _state(self, value: Any) -> dict[str, Any]:
-        state = value._asdict() if isinstance(value, tuple) else value.__getstate__() or {}
+        state = value._asdict() if hasattr(value, "_fields") else value.__getstate__() or {}
         if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
             state = state | {"_inv": None}  # a cache, whose form depends on torch's version
         dropped = {*blank_state(type(value)), "_metadata_request"} - _KEPT

@@ -142,7 +142,7 @@ def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
     elif isinstance(value, dict):
         parts = value.values()
     elif not isinstance(value, list | tuple | set):
-        known, own = _is_known(type(value)), getattr(value, "__dict__", {})
+        known, own = _is_known(value.__class__), getattr(value, "__dict__", {})
         parts = own.values()
         if isinstance(value, nn.Module):
             parts = [p for name, p in own.items() if name[0] != "_" or (name in _CONTENTS and p)]
@@ -150,7 +150,7 @@ def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
 
 
 @functools.lru_cache
-def _is_known(cls: type) -> bool:
+def _is_known(cls: Any) -> bool:
     bases = (base.__module__ for base in cls.__mro__[1:])
     return cls.__module__.startswith(_KNOWN) and all(
         module.startswith(_KNOWN) or module.partition(".")[0] in sys.stdlib_module_names

@@ -84,15 +84,15 @@ class Weights:
     def restore(self) -> None:
         _assign(self.kept)
 
-    def state(self, kept: bool = True) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Tensor]:
         """The tensors that a run goes on from, not copied, under names that another run shares."""
         names = {weight: name for name, weight in self.in_store.items()}
         for number, module in reversed([*enumerate(self.modules)]):
             own = (*module.named_parameters(), *module.named_buffers())
             names |= {tensor: f"{number}.{path}" for path, tensor in own}
-        state = {}
+        state: dict[str, Tensor] = {}
         for tensor in (*self.average, *self.buffers):
-            parts = [tensor, self.kept[tensor]] if kept else [tensor]
+            parts = [tensor, self.kept[tensor]]
             if tensor in self.average:
                 parts += [self.average[tensor]]
                 parts += [part for each in self.optimizers for part in each.state.get(tensor, ())]
@@ -108,7 +108,7 @@ class Weights:
 
     def _discover(self, params: Trace) -> None:
         owned = (weight for module in self.program.modules for weight in module.parameters())
-        found = {weight: self.adam for weight in owned if weight.requires_grad}
+        found: dict[Tensor, Any] = {weight: self.adam for weight in owned if weight.requires_grad}
         site: Any
         for name, site in params.nodes.items():
             self.in_store[name] = weight = site["value"].unconstrained()
@@ -117,14 +117,13 @@ class Weights:
             for own in site["args"][1:]:
                 if isinstance(own, nn.Parameter):
                     found[own], self.in_store[name + " (own)"] = self.adam, own
-        chosen: dict[Tensor, Any] = dict(found)
         for module in self.modules:
             if isinstance(module, AutoGuide | AutoMessenger):
-                chosen |= dict.fromkeys(_posterior_parameters(module), self.variational)
+                found |= dict.fromkeys(_posterior_parameters(module), self.variational)
         for layer in (layer for module in self.program.modules for layer in module.modules()):
-            if isinstance(layer, MemberLinear) and layer.orthogonal and layer.weight in chosen:
-                chosen[layer.weight] = self.muon
-        for weight, optimizer in chosen.items():
+            if isinstance(layer, MemberLinear) and layer.orthogonal and layer.weight in found:
+                found[layer.weight] = self.muon
+        for weight, optimizer in found.items():
             if weight not in self.average:
                 weight.grad = None
                 self.average[weight], self.kept[weight] = (weight.detach().clone() for _ in "ak")
