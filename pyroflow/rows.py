@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_with_path
 
 Rows: TypeAlias = Any
@@ -51,9 +52,7 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name}{keystr(path)} has dtype {array.dtype}. Encode it as numbers.")
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
-        tensor = torch.tensor(
-            np.ascontiguousarray(array, array.dtype.newbyteorder("=")), dtype=floats
-        )
+        tensor = torch.as_tensor(np.array(array, array.dtype.newbyteorder("="), order="C"), dtype=floats)
         if hasattr(value, "columns"):
             vars(tensor)[_COLUMNS] = list(value.columns)
         return tensor
@@ -101,6 +100,12 @@ def take_rows(data: Rows, index: Tensor | slice) -> Rows:
 def blocks(count: int, size: int) -> Iterator[slice]:
     """Slices of at most ``size`` that cover ``count`` rows; one empty slice if there are none."""
     return (slice(start, start + size) for start in range(0, max(count, 1), size))
+
+
+def spare(tensor: Tensor) -> Tensor | None:
+    """``tensor`` as the ``out`` of an operation, unless a derivative or ``vmap`` needs it."""
+    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return None if torch.is_grad_enabled() or transformed else tensor
 
 
 def column_names(value: Tensor) -> list[Any] | None:

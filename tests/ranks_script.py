@@ -62,6 +62,7 @@ def early_stopping():
     x = 7 + torch.randn(40, 1)
     torch.manual_seed(RANK)  # the weights start apart
     flow = pf.Flow(1, hidden=4)
+    flow.field.first.requires_grad_(False)
     loader = DataLoader(TensorDataset(x), 5, sampler=DistributedSampler(x))
     options = {"validate_every": 1, "patience": 2, "epochs": 30}
     history = fit(flow, loader, validation=lambda epoch: abs(epoch - 2 - 2 * RANK), **options)
@@ -76,6 +77,17 @@ def uneven_streams():
     steps = []
     fit(flow := pf.Flow(1, hidden=2), DataLoader(Stream(), 4), epochs=2, before_step=steps.append)
     return steps, flat_weights(flow).tolist()
+
+
+def one_sharded_batch():
+    def model(x):
+        mean = pyro.sample("mean", dist.Normal(0, 1))
+        with pyro.plate("data", len(x)):
+            pyro.sample("x", dist.Normal(mean, 1), obs=x)
+
+    x = torch.ones(20)
+    loader = DataLoader(x, 10, sampler=DistributedSampler(x))
+    return error_of(lambda: fit((model, pyro.infer.autoguide.AutoDelta(model)), loader, epochs=1))
 
 
 def fails_at(step):
@@ -126,6 +138,7 @@ if __name__ == "__main__":
         uneven_streams,
         other_references,
         on_its_own,
+        one_sharded_batch,
     )
     found = {case.__name__: case() for case in cases} | {"resumed": resumed(folder)}
     (folder / f"{RANK}.json").write_text(json.dumps(found))

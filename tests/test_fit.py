@@ -1,3 +1,4 @@
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -224,3 +225,38 @@ def test_a_new_layer_trains_under_a_name_that_the_store_already_has():
 def test_arrays_that_float32_would_blur_are_refused():
     with pytest.raises(ValueError, match=r"near 1\.7e\+09.*float32"):
         fit(pf.Flow(1), 1.7e9 + torch.randn(50, 1).double().numpy())
+
+
+def test_weights_that_are_unfrozen_later_train():
+    fnp, *data = small_fnp()
+    before = flat_weights(head := fnp.likelihood.requires_grad_(False))
+    fit(fnp, tuple(data), epochs=12, before_step=lambda step: head.requires_grad_(step >= 8))
+    assert (flat_weights(head) != before).float().mean() > 0.9
+
+
+def test_a_stream_is_checked_in_every_epoch():
+    fnp, x, y = small_fnp(classes=2)
+    shifts = iter([0, 0, 0, 0.7])
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(x, y + next(shifts), strict=True)
+
+    with pytest.raises(ValueError, match="there are 2 classes"):
+        fit(fnp, DataLoader(Stream(), batch_size=4), epochs=3)
+
+
+def test_references_among_the_training_rows_are_refused():
+    fnp, x, y = small_fnp()
+    fnp.process.set_reference(x[:5], y[:5])
+    with pytest.raises(ValueError, match="its own parent"):
+        fit(fnp, (x, y))
+
+
+def test_a_keyword_that_pyro_would_take_is_named():
+    with pytest.raises(TypeError, match="Pass data as a tuple"):
+        fit(pf.Flow(1, 1), {"x": torch.ones(3, 1), "context": torch.ones(3, 1)})
+
+
+def test_a_column_that_only_varies_by_rounding_is_a_constant():
+    assert fit(pf.Flow(1, hidden=2), np.array([[0.3], [0.1 + 0.2]] * 10), epochs=1).loss

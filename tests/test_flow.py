@@ -173,3 +173,11 @@ def test_a_grid_too_coarse_for_a_density_is_refused():
                 call()
     fine = gaussian_flow(solver=pf.Solver("rk4", 16))()
     assert torch.allclose(fine.log_prob(x), truth.log_prob(x), atol=0.05)
+
+
+def test_forward_mode_derivatives_of_the_default_field_agree_with_reverse_mode():
+    field, x = perturbed(pf.nn.DenseField(2, hidden=4)), torch.randn(3, 2)
+    expected = torch.func.jacrev(field)(x, x[:, :1].sigmoid(), None)
+    with torch.no_grad():
+        found = torch.func.jacfwd(field)(x, x[:, :1].sigmoid(), None)
+    assert torch.allclose(found, expected, atol=1e-6)

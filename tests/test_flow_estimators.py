@@ -146,7 +146,7 @@ def test_tables_as_they_come(rng):
     assert np.isfinite(model.predict(table[:2].assign(kind="new", size=None))).all()
     with pytest.raises(ValueError, match=r"lacks the columns \['kind'\]"):
         model.predict(table.drop(columns="kind"))
-    with pytest.raises(ValueError, match="'size' of X was numeric"):
+    with pytest.raises(ValueError, match="'size' of X must hold numbers"):
         model.predict(table.assign(size="big"))
 
 

@@ -77,6 +77,7 @@ def test_relaxed_edges_have_the_right_gradient_and_survive_extreme_noise():
     noise = torch.rand(3, 2, 4, 4).double().logit()
     assert torch.autograd.gradcheck(graphs.relaxed_edges, (u, reference, s, noise, 0.7))
     assert torch.autograd.gradcheck(graphs.relaxed_edges, (reference, None, s, noise, 0.7))
+    assert torch.autograd.gradgradcheck(graphs.relaxed_edges, (u, reference, s, noise, 0.7))
     u = torch.tensor([[0.0], [1e15]], requires_grad=True)
     noise = torch.tensor([0.0, 1 - 1e-7]).logit(1e-30).repeat(2, 1)
     edges = graphs.relaxed_edges(u, torch.zeros(2, 1), ONE, noise, 0.05)

@@ -38,6 +38,30 @@ def plain_functions():
     return kinds.own_program(), {"data": kinds.POINTS, "epochs": 30}
 
 
+class Centre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(1, 1)
+        self.register_buffer("mean", torch.zeros(()))
+
+    def shifted(self, y):
+        self.mean = 0.9 * self.mean + 0.1 * y.mean()
+        return self.line(self.mean[None].clone())
+
+
+def assigned_buffers_and_rare_weights():
+    centre = Centre()
+
+    def model(y):
+        loc = pyro.module("centre", centre).shifted(y) + (
+            pyro.param("rare", y.new_ones(())) if y.max() > 18 else 0
+        )
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(loc, 1), obs=y)
+
+    return model, {"data": torch.arange(20.0), "batch_size": 4}
+
+
 def run(build, checkpoint=None, stop=None, at=None):
     """All that a run leaves behind, and the steps that this call took."""
     pyro.clear_param_store()
@@ -62,7 +86,14 @@ def interrupt():
 
 @pytest.mark.parametrize("at", [15, 18])
 @pytest.mark.parametrize(
-    "build", [fnp_with_batch_norm, members_on_a_loader, vae_with_flows, plain_functions]
+    "build",
+    [
+        fnp_with_batch_norm,
+        members_on_a_loader,
+        vae_with_flows,
+        plain_functions,
+        assigned_buffers_and_rare_weights,
+    ],
 )
 def test_a_resumed_run_ends_exactly_as_one_that_never_stopped(build, at, tmp_path):
     expected, steps = run(build)
@@ -89,6 +120,10 @@ def test_another_runs_checkpoint_is_refused(tmp_path):
     pf.fit(pf.Flow(1, hidden=2), x, **options)
     with pytest.raises(ValueError, match="with other data"):
         pf.fit(pf.Flow(1, hidden=2), x + 1, **options)
+    with pytest.raises(ValueError, match="with other classes"):
+        pf.fit(pf.Flow(1, hidden=2, path=pf.TrigonometricPath()), x, **options)
+    with pytest.raises(ValueError, match="with other validation"):
+        pf.fit(pf.Flow(1, hidden=2), x, validation=x, **options)
     with pytest.raises(ValueError, match="with other learning_rate"):
         pf.fit(pf.Flow(1, hidden=2), x, learning_rate=0.1, **options)
     with pytest.raises(ValueError, match=r"program differs .* at \['0\.field"):
@@ -97,6 +132,24 @@ def test_another_runs_checkpoint_is_refused(tmp_path):
         pf.load(tmp_path / "run")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         pf.fit(pf.Flow(1), x, checkpoint=tmp_path / "missing" / "run")
+
+
+def test_a_run_resumes_after_its_layers_were_unfrozen(tmp_path):
+    def fit(stop_at=None, **options):
+        torch.manual_seed(0)
+        fnp, *data = small_fnp()
+        fnp.likelihood.requires_grad_(False)
+
+        def before_step(step):
+            fnp.likelihood.requires_grad_(step >= 3)
+            return step == stop_at and interrupt()
+
+        pf.fit(fnp, tuple(data), epochs=9, before_step=before_step, progress=False, **options)
+        return flat_weights(fnp)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(6, checkpoint=pf.Checkpoint(tmp_path / "run", 0))
+    assert torch.equal(fit(checkpoint=tmp_path / "run"), fit())
 
 
 def climbing(y):

@@ -52,3 +52,7 @@ def test_an_error_in_one_stops_all_and_they_resume_exactly(found):
 def test_different_references_are_refused_unless_a_process_is_alone(found):
     assert all("differ in their data and references" in e for e in found["other_references"])
     assert found["on_its_own"] == (None, 2)
+
+
+def test_a_shard_is_not_taken_for_all_the_data(found):
+    assert all("wrong posterior" in error for error in found["one_sharded_batch"])

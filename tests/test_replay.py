@@ -1,5 +1,6 @@
 import copy
 import random
+from unittest import mock
 
 import numpy as np
 import pyro
@@ -9,7 +10,7 @@ import torch
 from examples import flat_weights, small_fnp, small_vae
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
-from test_interruptions import fnp_with_batch_norm, members_on_a_loader, vae_with_flows
+from test_interruptions import climbing, fnp_with_batch_norm, members_on_a_loader, vae_with_flows
 from torch import nn
 
 import pyroflow as pf
@@ -20,9 +21,16 @@ from pyroflow.training.elbo import PathwiseELBO
 @pytest.fixture
 def replays(monkeypatch):
     """The number of steps that have been replayed."""
-    made, init = [], replay.Replayer.__init__
-    monkeypatch.setattr(replay.Replayer, "__init__", lambda s, *a: made.append(s) or init(s, *a))
-    return lambda: sum(each.replayed for each in made)
+    steps, call = [], replay.Replayer.__call__
+
+    def counted(replayer, batch):
+        with mock.patch.object(replayer, "step", wraps=replayer.step) as ordinary:
+            result = call(replayer, batch)
+        steps.append(not ordinary.called)
+        return result
+
+    monkeypatch.setattr(replay.Replayer, "__call__", counted)
+    return lambda: sum(steps)
 
 
 def flow_on_a_sphere():
@@ -66,15 +74,15 @@ def test_replay_is_the_default_and_changes_no_bit(build, replays):
 
 @pytest.mark.parametrize("estimator", [pf.FNPRegressor, pf.FlowRegressor, pf.FPAutoencoder])
 def test_the_estimators_replay(estimator, replays):
-    estimator(max_steps=20).fit(torch.randn(30, 2).numpy(), torch.randn(30).numpy())
+    estimator(max_steps=30).fit(torch.randn(30, 2).numpy(), torch.randn(30).numpy())
     assert replays() > 5
 
 
 def test_a_coupling_outside_torch_is_not_frozen_into_a_recording():
     def build():
-        flow = pf.Flow(2, hidden=4, coupling=pf.OptimalTransport())
+        flow = pf.Flow(2, hidden=4, coupling=pf.OptimalTransport(), times=1)
         flow.units.settle()
-        return flow, {"data": torch.randn(64, 2)}
+        return flow, {"data": torch.randn(8, 2), "batch_size": 2}
 
     assert outcome(build) == outcome(build, replay=False)
 
@@ -83,11 +91,14 @@ def test_a_users_layer_or_hook_is_not_replayed_unless_asked(replays):
     class Mine(nn.Linear):
         pass
 
-    hooked = nn.Linear(3, 4)
+    hooked, with_gradient_hook = nn.Linear(3, 4), nn.Linear(3, 4)
+    with_gradient_hook.bias.register_hook(lambda gradient: gradient)
     hooked.register_forward_hook(lambda *_: None)
-    for encoder in hooked, Mine(3, 4):
+    for encoder in hooked, with_gradient_hook, Mine(3, 4):
         fnp, *data = small_fnp(encoder=encoder)
         pf.fit(fnp, tuple(data), epochs=15, progress=False)
+    for wrap in pf.matching, pyro.poutine.scale(scale=0.5), pyro.poutine.trace:
+        pf.fit(wrap(climbing), torch.ones(3), epochs=15, progress=False)
     assert not replays()
     pf.fit(fnp, tuple(data), epochs=15, replay=True, progress=False)
     assert replays()
@@ -111,7 +122,7 @@ def test_settings_that_a_callback_changes_are_followed(replays):
     assert replays() > 10
 
 
-@pytest.mark.parametrize("fault", ["branch", "mask", "python noise", "numpy"])
+@pytest.mark.parametrize("fault", ["branch", "mask", "python noise", "numpy", "list"])
 def test_a_users_program_replays_rightly_or_not_at_all(fault, replays):
     def model(y):
         mean = pyro.sample("mean", dist.Normal(0, 10))
@@ -119,6 +130,7 @@ def test_a_users_program_replays_rightly_or_not_at_all(fault, replays):
             "branch": lambda: -mean.square() if pyro.param("AutoNormal.locs.mean") > 1 else mean,
             "mask": lambda: -(mean - y)[y > mean].mean().nan_to_num(),
             "python noise": lambda: mean * random.random(),
+            "list": lambda: mean * (5.0 if mean.tolist() > 1 else 1.0),
             "numpy": lambda: mean * float(np.sin(mean.detach().numpy())),
         }[fault]
         pyro.factor("term", term() if "AutoNormal.locs.mean" in pyro.get_param_store() else mean)

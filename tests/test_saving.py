@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import datetime
 import decimal
 import enum
@@ -24,6 +25,7 @@ from examples import flat_weights, perturbed, small_fnp, small_vae
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinds import KINDS, NUMBERS, POINTS, TABLE, answers
+from pyro.distributions import transforms
 from pyro.infer import autoguide
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
@@ -193,12 +195,16 @@ def guide_list(model):
 @pytest.mark.parametrize("has_run", [False, True])
 @pytest.mark.parametrize(
     "make",
-    [autoguide.AutoMultivariateNormal, autoguide.AutoNormalMessenger, guide_list],
+    [
+        autoguide.AutoMultivariateNormal,
+        autoguide.AutoIAFNormal,
+        autoguide.AutoNormalMessenger,
+        guide_list,
+    ],
     ids=lambda make: make.__name__,
 )
 def test_autoguides_are_restored_whether_or_not_they_have_run(make, has_run, path):
     def draw(guide):
-        guide(POINTS)
         torch.manual_seed(0)
         return {name: value.tolist() for name, value in guide(POINTS).items()}
 
@@ -212,10 +218,53 @@ def test_autoguides_are_restored_whether_or_not_they_have_run(make, has_run, pat
     assert draw(pf.load(path, into=(regression, guide))[1]) == expected
 
 
-def test_a_guide_whose_buffers_do_not_exist_yet_is_refused(path):
-    (guide := autoguide.AutoIAFNormal(regression))(POINTS)
-    with pytest.raises(ValueError, match="Call it once"):
-        reloaded((regression, guide), path, (regression, autoguide.AutoIAFNormal(regression)))
+class Guided(pf.Module):
+    def __init__(self, model=regression):
+        super().__init__()
+        self.model, self.guide = model, autoguide.AutoNormal(model)
+
+
+def test_loaded_guides_stay_apart_and_can_be_saved_again_before_they_run(path):
+    medians, loaded = [], []
+    for sign in 1, -1:
+        pf.fit(program := Guided(), POINTS * torch.tensor([1, 1, sign]), epochs=9, progress=False)
+        medians.append(program.guide.median()["slope"])
+        loaded.append(reloaded(reloaded(program, path, Guided()), path, Guided()))
+        pf.save(program.guide, path)
+        loaded.append(pf.load(path, autoguide.AutoNormal(regression)))
+    pyro.clear_param_store()
+    guides = [getattr(each, "guide", each) for each in loaded]
+    for guide in guides * 2:
+        guide(POINTS)
+    for number, guide in enumerate(guides):
+        assert torch.equal(guide.median()["slope"], medians[number // 2])
+
+
+def test_a_guide_for_another_model_says_so_when_it_runs(path):
+    (guide := autoguide.AutoNormal(regression))(POINTS)
+    with pytest.raises(ValueError, match="loaded guide has"):
+        reloaded(guide, path, autoguide.AutoNormal(kinds.simulator))(torch.ones(()))
+
+
+def test_transforms_frozen_weights_sparse_buffers_and_modes_are_kept(path):
+    @dataclasses.dataclass(slots=True)
+    class Parts:
+        network: nn.Module
+
+    def build():
+        steps = [transforms.affine_coupling(6), transforms.permute(6)]
+        d = dist.TransformedDistribution(dist.Normal(torch.zeros(6), 1).to_event(1), steps)
+        frozen, parts = nn.Parameter(torch.randn(6), False), Parts(Network())
+        parts.network.register_buffer("graph", torch.randn(6, 6).relu().to_sparse())
+
+        def model():
+            return d.log_prob(parts.network.graph @ frozen).item(), parts.network.training
+
+        return pyro.poutine.trace(model), parts.network
+
+    model, network = build()
+    network.eval()
+    assert reloaded(model, path, build()[0])() == model()
 
 
 def test_modules_are_found_through_helpers_containers_handlers_and_objects(path):
@@ -264,6 +313,9 @@ def test_what_cannot_be_saved_is_refused(path):
         pf.save(pipeline, path)
     with pytest.raises(TypeError, match=r"cannot keep <Column\.a"):
         pf.save(pipeline[0], path)
+    day = pd.date_range("2020", periods=40, tz="dateutil/Europe/Paris")
+    with pytest.raises(TypeError, match="time zone"):
+        pf.save(pf.FPAutoencoder(max_steps=1).fit(pd.DataFrame({"day": day})), path)
     assert not os.listdir(path.parent)
 
 

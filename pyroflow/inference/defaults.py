@@ -199,7 +199,7 @@ def train(
 
     runs, trials = [first], [trial(first, kept, held_out)]
     # A fifth of few rows sets the width badly, and flatters the epoch that it chose.
-    affordable = min(FOLD_STEPS, plan.steps) // (history.best_epoch * plan.steps_per_epoch)
+    affordable = FOLD_STEPS // (history.best_epoch * plan.steps_per_epoch)
     for start, fold in [*zip(starts, folds, strict=True)][1 : 1 + affordable]:
         runs.append(retrace(start, data.at(fold.kept)))
         trials.append(trial(runs[-1], data.at(fold.kept), _for_scoring(data.at(fold.held))))

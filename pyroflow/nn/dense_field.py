@@ -11,6 +11,7 @@ from torch.nn.functional import normalize, silu
 from pyroflow.checks import check_count, check_positive
 from pyroflow.nn.fields import Field, clock
 from pyroflow.nn.networks import MLP
+from pyroflow.rows import spare
 
 
 class DenseField(Field):
@@ -98,12 +99,10 @@ class DenseField(Field):
             loops = first @ last
             (second,) = cast(Iterable[nn.Linear], self.layers)
             through = (slopes[1] @ (second.weight * loops.T)).add_(loops.diagonal())
-            return output, torch.mul(through, slopes[0], out=_spare(through)).sum(-1) + skip
+            return output, torch.mul(through, slopes[0], out=spare(through)).sum(-1) + skip
         tangents = (first.T if directions is None else directions @ first.T) * slopes[0][:, None]
         for layer, slope in zip(self.layers, slopes[1:], strict=True):
-            tangents = torch.addcmul(
-                tangents, layer(tangents), slope[:, None], out=_spare(tangents)
-            )
+            tangents = torch.addcmul(tangents, layer(tangents), slope[:, None], out=spare(tangents))
         return output, tangents.flatten(1) @ last.flatten() + skip
 
     def _on_rows(self, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | float]:
@@ -120,7 +119,7 @@ class DenseField(Field):
         *hidden, gain, shift = modulation.split(self.sizes, -1)
         h = self._first_layer(self.first(x), hidden[0], hidden[1], t, slopes)
         for layer, a, b in zip(self.layers, hidden[2::2], hidden[3::2], strict=True):
-            h = torch.add(h, _activate(layer(h), a, b, slopes), out=_spare(h))
+            h = torch.add(h, _activate(layer(h), a, b, slopes), out=spare(h))
         if not self.flat:
             return self.last(h) + shift, 0.0
         return self.last(h) + torch.addcmul(shift, gain, x), gain.sum(-1)
@@ -140,16 +139,11 @@ class DenseField(Field):
 
 
 def _activate(z: Tensor, gain: Tensor, shift: Tensor, slopes: list[Tensor] | None) -> Tensor:
-    z = torch.addcmul(shift, gain, z, out=_spare(z))
+    z = torch.addcmul(shift, gain, z, out=spare(z))
     if slopes is None:
-        return silu(z, inplace=_spare(z) is not None)
+        return silu(z, inplace=spare(z) is not None)
     gate = z.sigmoid()
-    value = torch.mul(z, gate, out=_spare(z))
-    slope = torch.lerp(value, z.new_ones(()), gate, out=_spare(gate))
-    slopes.append(torch.mul(slope, gain, out=_spare(slope)))
+    value = torch.mul(z, gate, out=spare(z))
+    slope = torch.lerp(value, z.new_ones(()), gate, out=spare(gate))
+    slopes.append(torch.mul(slope, gain, out=spare(slope)))
     return value
-
-
-def _spare(tensor: Tensor) -> Tensor | None:
-    """``tensor`` as the place for a result, unless autograd needs it. That stays in the cache."""
-    return None if torch.is_grad_enabled() else tensor

@@ -12,6 +12,7 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from pyroflow.checks import checks_values
 from pyroflow.processes import graphs
 from pyroflow.processes.conditionals import join
 from pyroflow.processes.kernels import Kernels
@@ -22,7 +23,7 @@ MIXTURE_ENTRIES = 2**23
 class DiagonalNormal(dist.Independent):
     """The Normal over ``(..., D)`` whose means and log-scales are ``(..., 2 D)``.
 
-    It scores its own draw from that draw's noise, and remembers its last score.
+    In a trusted step of ``fit``, it scores its own draw from the noise, and scores a value once.
     """
 
     has_rsample = True
@@ -58,14 +59,15 @@ class DiagonalNormal(dist.Independent):
         return self.loc + self.log_scale.exp() * noise
 
     def log_prob(self, value: Tensor) -> Tensor:
-        if value is self._scored[0]:
-            return self._scored[1]
         drawn, noise = self._drawn
-        if value is not drawn:
+        quick = torch.is_grad_enabled() and not checks_values()
+        if quick and value is self._scored[0]:
+            return self._scored[1]
+        if not (quick and value is drawn and value.requires_grad):
             noise = (value - self.loc) * (-self.log_scale).exp()
         total = self.log_scale.add(noise * noise, alpha=0.5).sum(-1)
         log_prob = -self.event_shape[0] / 2 * math.log(2 * math.pi) - total
-        self._scored = (value if torch.is_grad_enabled() else None), log_prob
+        self._scored = (value if quick else None), log_prob
         return log_prob
 
 

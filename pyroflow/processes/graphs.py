@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyroflow.rows import spare
+
 _WEAKEST_EDGE = 1e-20  # below it, the gradient of an edge's logarithm would overflow
 _CLOSEST = 1e-6  # minus the log probability of an edge between two points that coincide
 
@@ -84,31 +86,41 @@ class _RelaxedEdges(torch.autograd.Function):
     def forward(
         ctx: Any, u: Tensor, others: Tensor | None, s: Tensor, noise: Tensor, temperature: float
     ) -> Tensor:
-        ctx.acyclic, ctx.temperature = others is None, temperature
+        ctx.temperature = temperature
         points, references = _centred(u, others)
-        odds_against = _squares(points, references, s).clamp_(_CLOSEST, 80).exp_().sub_(1)
+        odds_against = _odds_against(points, references, s)
         edges = odds_against.expand(noise.shape).log()
         edges = torch.add(noise, edges, alpha=-1 / temperature, out=edges).sigmoid_()
         if others is None:
             edges = edges.mul_(may_be_parent(u))
-        ctx.save_for_backward(points, references, s, odds_against, edges)
+        ctx.save_for_backward(u, others, points, references, s, odds_against, edges)
         return edges
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        points, references, s, odds_against, edges = ctx.saved_tensors
+        u, others, points, references, s, odds_against, edges = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative needs their history
+            points, references = _centred(u, others)
+            odds_against = _odds_against(points, references, s)
         # An edge's logit is -log(exp(d) - 1), where d = |u - r|^2 / 2s.
         pull = torch.ops.aten.sigmoid_backward(gradient, edges)
-        pull, factor = pull.addcdiv_(pull, odds_against), 1 / (ctx.temperature * s)
+        pull = torch.addcdiv(pull, pull, odds_against, out=spare(pull))
+        factor = 1 / (ctx.temperature * s)
         # With the narrow matrix on the left, these products are three times as fast.
         of_u = (references.mT @ pull.mT).mT.addcmul(pull.sum(-1, True), points, value=-1) * factor
         of_r = (points.mT @ pull).addcmul(pull.sum(-2, True), references.mT, value=-1).mT * factor
         # Doubling every point is the same as quartering s.
         of_s = ((of_u * points).sum() + (of_r * references).sum()) / (-2 * s)
         return (
-            (of_u + of_r, None, of_s, None, None) if ctx.acyclic else (of_u, of_r, of_s, None, None)
+            (of_u + of_r, None, of_s, None, None)
+            if others is None
+            else (of_u, of_r, of_s, None, None)
         )
+
+
+def _odds_against(u: Tensor, u_reference: Tensor, bandwidth: Tensor) -> Tensor:
+    inverse = _squares(u, u_reference, bandwidth).clamp_(_CLOSEST, 80).exp_()
+    return torch.sub(inverse, 1, out=spare(inverse))
 
 
 def average_parents(edges: Tensor, messages: Tensor) -> Tensor:

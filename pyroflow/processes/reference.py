@@ -14,11 +14,14 @@ from pyroflow.rows import (
     column_names,
     count_rows,
     map_rows,
+    mostly_distinct,
     named_tensors,
+    row_keys,
     take_rows,
 )
 
 MAX_REFERENCES = 30_000
+MIN_TELLING_ROWS = 5
 
 
 def split_reference(
@@ -115,6 +118,18 @@ class StoredRows(HoldsData):
             self._check_values(path, tensor)
         device, floats = ours[path].device, all(part.is_floating_point() for part in ours.values())
         return map_rows(lambda part: part.to(device, dtype if floats else None), rows)
+
+    def check_apart_from(self, data: Rows) -> None:
+        """Refuse training rows that include these, unless rows repeat anyway."""
+        _, ours = max(named_tensors("", self.rows), key=lambda named: named[1].numel())
+        for _, rows in named_tensors("", data) if self.count >= MIN_TELLING_ROWS else ():
+            if rows.shape[1:] == ours.shape[1:] and len(rows) >= self.count:
+                keys = row_keys(rows)
+                if torch.isin(row_keys(ours), keys).all() and mostly_distinct(keys):
+                    raise ValueError(
+                        "Every reference is also among the training rows, and would be its own "
+                        "parent. Part them with pf.split_reference."
+                    )
 
     def _check_values(self, path: str, tensor: Tensor) -> None:
         if checks_values():

@@ -4,15 +4,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import pyro
 import torch
-from pyro.infer.autoguide import AutoCallable, AutoGuideList
+from pyro.infer.autoguide import AutoGuideList
+from sklearn.base import BaseEstimator
 from torch import Tensor, nn
+from torch.distributions import Transform
 
 from pyroflow import store
 from pyroflow.module import Module
-from pyroflow.saving import classes
+from pyroflow.reach import REGISTERED
+from pyroflow.saving import autoguides, classes
 from pyroflow.saving.encoding import blank_state, parts_of, stock_name
-from pyroflow.saving.reach import REGISTERED
 from pyroflow.saving.values import KINDS
 
 
@@ -38,7 +41,11 @@ class Decoder:
         model = self.decode(self.tree["root"], live, "into")
         if self.spare:
             raise Mismatch(f"into has a {_name(self.spare[0])} that the file has no place for.")
-        self._store(self.tree["store"], "")
+        for name, node in self.tree["store"].items():
+            # A constraint of the user's own can only come from the store.
+            live = [None, pyro.get_param_store()._constraints.get(name)]
+            value = self.decode(node, live, f"pyro.param({name!r})")
+            self.changes.append(partial(store.replace, name, *value))
         return model
 
     @torch.no_grad()
@@ -82,10 +89,12 @@ class Decoder:
                     "program as into=."
                 )
             self.built[number] = live
+            if "guide" in entry:
+                return self._guide(entry, live, path)
             if "parts" in entry:
                 return self._yours(entry, live, path)
         cls = type(live) if "yours" in entry else classes.named(entry["class"])
-        in_place = isinstance(live, nn.Module) or path == "into" or "yours" in entry
+        in_place = isinstance(live, nn.Module | Transform) or path == "into" or "yours" in entry
         if in_place and live is not None:
             if type(live) is not cls:
                 raise _differs(path, f"a {_name(live)}", f"a {cls.__name__}")
@@ -112,30 +121,52 @@ class Decoder:
             _check_same_names(path, getattr(live, kind), state[kind])
         if isinstance(live, Module):
             live.register()  # or values loaded into the store would later overwrite these
+        if not isinstance(live, nn.Module | BaseEstimator):  # what it has cached would be stale
+            self.changes.append(vars(live).clear)
         self.changes.append(partial(vars(live).update, state))
         return live
 
     def _yours(self, entry: dict[str, Any], live: Any, path: str) -> Any:
         parts, _ = parts_of(live)
-        leaf_guide = "lazy" in entry and not isinstance(live, AutoGuideList | AutoCallable)
-        if leaf_guide and entry["parts"] and not any(True for _ in live.parameters()):
-            if _name(live) != entry["yours"]:
-                raise _differs(path, f"a {_name(live)}", f"a {entry['yours']}")
-            if entry["lazy"] is None:
-                raise Mismatch(f"{path} has no weights yet. Call it once on data, and load again.")
-            self._store(entry["lazy"], live._pyro_name)
-            return live
         _check_same_names(path, parts, entry["parts"])
         if isinstance(live, Module):
             live.register()
         for name, node in entry["parts"].items():
             value = self.decode(node, parts[name], f"{path}.{name}")
             if name in getattr(live, "_buffers", ()):
+                if value.shape != parts[name].shape and not isinstance(live, Module):
+                    shapes = (f"shape {tuple(part.shape)}" for part in (parts[name], value))
+                    raise _differs(f"{path}.{name}", *shapes)
+                if value.layout != parts[name].layout:
+                    value = value.to_sparse(layout=parts[name].layout)
                 self.changes.append(partial(live._buffers.__setitem__, name, value))
             elif value is not parts[name]:
                 raise _differs(f"{path}.{name}", "a part of its own", "one that it shares")
+        if isinstance(live, AutoGuideList):
+            hook = autoguides.set_up_aside
+            self.changes.append(partial(live.register_forward_pre_hook, hook, with_kwargs=True))
+        if "training" in entry:
+            self.changes.append(partial(setattr, live, "training", entry["training"]))
         if "extra" in entry:
             self.changes.append(partial(live.set_extra_state, self.decode(entry["extra"])))
+        return live
+
+    def _guide(self, entry: dict[str, Any], live: Any, path: str) -> Any:
+        if _name(live) != entry["yours"]:
+            raise _differs(path, f"a {_name(live)}", f"a {entry['yours']}")
+        if not autoguides.has_run(live):
+            values = self.decode(entry["guide"], None, path)
+            self.changes.append(
+                partial(autoguides.defer, live, values if values["tensors"] else None)
+            )
+            return live
+        own = dict([*live.named_parameters(), *live.named_buffers()])
+        saved = self.decode(entry["guide"], {"tensors": own}, path)["tensors"]
+        _check_same_names(path, own, saved)
+        self.changes += [
+            partial(tensor.copy_, saved[name]) for name, tensor in live.named_buffers()
+        ]
+        self.changes.append(partial(autoguides.defer, live, None))
         return live
 
     def _tensor(self, entry: dict[str, Any], stored: Tensor, live: Any, path: str) -> Tensor:
@@ -155,10 +186,6 @@ class Decoder:
             raise _differs(path, f"shape {tuple(live.shape)}", f"{tuple(value.shape)}")
         self.changes.append(partial(setattr, live, "data", value))
         return live
-
-    def _store(self, saved: dict[str, Any], prefix: str) -> None:
-        for name, node in saved.items():
-            self.changes.append(partial(store.replace, prefix + name, *self.decode(node)))
 
 
 def _check_same_names(path: str, live: dict[str, Any], saved: dict[str, Any]) -> None:

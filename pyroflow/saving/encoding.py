@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 import pyro
-from pyro.infer.autoguide import AutoGuide, AutoMessenger
+import torch
 from pyro.nn import PyroModule
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
@@ -18,10 +18,10 @@ from torch.distributions.transforms import _InverseTransform
 
 from pyroflow.flows.paths import Path
 from pyroflow.geometry.manifold import Manifold
-from pyroflow.saving import classes
-from pyroflow.saving.reach import REGISTERED, Reach
+from pyroflow.reach import REGISTERED, Reach
+from pyroflow.saving import autoguides, classes
 from pyroflow.saving.values import KINDS
-from pyroflow.store import PREFIX
+from pyroflow.store import DIVIDER, PREFIX
 
 _KEPT = {*REGISTERED, "training", "_non_persistent_buffers_set"}
 _PLAIN = types.NoneType, bool, int, float, str
@@ -61,11 +61,16 @@ class Encoder:
         self.entries: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
         self.known: dict[int, tuple[int, Any]] = {}
-        self.root, self.uses_store = root, stock_name(root) is None
+        self.root, self.uses_store = root, False
         self.tree = {"root": self.encode(root), "entries": self.entries, "store": {}}
-        if self.uses_store:
-            names = [name for name in pyro.get_param_store() if not name.startswith(PREFIX)]
-            self.tree["store"] = {name: self._stored(name) for name in names}
+        store = pyro.get_param_store()
+        for name, value in store.named_parameters() if self.uses_store else ():
+            # A layer's weights go with the layer, which may belong to another model.
+            ours = (
+                id(value) in self.known if DIVIDER in name else not isinstance(value, nn.Parameter)
+            )
+            if ours and not name.startswith(PREFIX):
+                self.tree["store"][name] = self.encode([value, store._constraints[name]])
 
     def encode(self, value: Any) -> Any:
         if type(value) in _PLAIN:
@@ -74,10 +79,12 @@ class Encoder:
             return [self.encode(item) for item in value]
         if function := next((n for n, f in classes.FUNCTIONS.items() if f is value), None):
             return {"function": function}
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            return {"sparse": self.encode(KINDS["sparse"].simplify(value))}
         if classes.name_of(type(value)) is None:
             for tag, kind in KINDS.items():
                 if isinstance(value, kind.types):
-                    return {tag: self.encode(kind.simplify(value))}
+                    return {tag: self.encode(kind.simplified(value))}
         if id(value) not in self.known:
             self.known[id(value)] = (number := len(self.entries)), value
             self.entries.append(None)
@@ -98,7 +105,7 @@ class Encoder:
     def _state(self, value: Any) -> dict[str, Any]:
         state = value._asdict() if hasattr(value, "_fields") else value.__getstate__() or {}
         if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
-            state = state | {"_inv": None}  # a cache, whose form depends on torch's version
+            state = state | {"_inv": None, "_cached_x_y": (None, None)}  # caches
         dropped = {*blank_state(type(value)), "_metadata_request"} - _KEPT
         return {name: self.encode(part) for name, part in state.items() if name not in dropped}
 
@@ -114,22 +121,13 @@ class Encoder:
                 f"pf.save cannot keep {value!r}, a {name}. Use text, numbers or dates as labels, "
                 "categories and column names."
             )
+        if autoguides.is_lazy(value):
+            return {"yours": name, "guide": self.encode(autoguides.values_of(value))}
         parts, uses_store = parts_of(value)
         self.uses_store |= uses_store
         entry = {"yours": name, "parts": {key: self.encode(part) for key, part in parts.items()}}
         if has_extra_state(value):
             entry["extra"] = self.encode(value.get_extra_state())
-        if isinstance(value, AutoGuide | AutoMessenger):
-            entry["lazy"] = self._lazy(value)
+        if isinstance(value, nn.Module):
+            entry["training"] = value.training
         return entry
-
-    def _lazy(self, guide: Any) -> dict[str, Any] | None:
-        """What an autoguide that has yet to run will look for in the store, if that is all."""
-        names = [pyro.get_param_store().param_name(weight) for weight in guide.parameters()]
-        if None in names or any(True for _ in guide.buffers()):
-            return None
-        return {str(name).removeprefix(guide._pyro_name): self._stored(name) for name in names}
-
-    def _stored(self, name: Any) -> list[Any]:
-        store = pyro.get_param_store()
-        return self.encode([store._params[name], store._constraints[name]])

@@ -17,6 +17,17 @@ class Kind(NamedTuple):
     simplify: Callable[[Any], Any]
     rebuild: Callable[[Any], Any]
 
+    def simplified(self, value: Any) -> Any:
+        """Refuse now what could not be loaded later."""
+        try:
+            self.rebuild(parts := self.simplify(value))
+        except (TypeError, ValueError, LookupError, NotImplementedError) as error:
+            raise TypeError(
+                f"pf.save cannot keep {value!r} ({error}). Convert the column to a usual dtype or "
+                "time zone, and fit again."
+            ) from None
+        return parts
+
 
 def _array_parts(array: np.ndarray) -> list[Any]:
     if array.dtype.kind in "OUS":
@@ -50,6 +61,11 @@ def _timestamp(parts: list[Any]) -> pd.Timestamp:
     return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
 
 
+def _sparse_parts(tensor: torch.Tensor) -> list[Any]:
+    entries = tensor.detach().to_sparse_coo().coalesce()
+    return [entries.indices(), entries.values(), list(tensor.shape)]
+
+
 def _pairs(mapping: Any) -> list[Any]:
     return [[key, value] for key, value in mapping.items()]
 
@@ -60,6 +76,7 @@ def _iso(cls: Any) -> Kind:
 
 # The first that fits is taken, so a subclass comes before its base.
 KINDS = {
+    "sparse": Kind((), _sparse_parts, lambda p: torch.sparse_coo_tensor(*p, check_invariants=True)),
     "size": Kind(torch.Size, list, torch.Size),
     "tuple": Kind(tuple, list, tuple),
     "set": Kind(set, list, set),

@@ -49,9 +49,11 @@ def plan_epoch(program: Program, batches: Batches, batch_size: int | None) -> tu
             raise ValueError(f"batch_size is {batch_size}, but a DataLoader has its own. Drop it.")
     size = batch_size or DEFAULT_BATCH_SIZE
     steps = length_hint(loader) if loader is not None else math.ceil((rows or 0) / size)
+    whole = rows if steps == 1 and not batches.sharded else None
     with torch.random.fork_rng():
-        batch = next(batches.in_order(rows if steps == 1 and rows else 3))
-    if steps == 1 and rows:
+        if (batch := next(batches.in_order(whole or 3), None)) is None:
+            raise ValueError("data has no rows. Pass at least one.")
+    if whole:
         with quietly():
             sites = sample_sites(trace(program.model, batch)).values()
         for frame in (frame for site in sites for frame in site["cond_indep_stack"]):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from pyroflow.archive import fingerprint
-from pyroflow.rows import Rows, blocks, count_rows, map_rows, named_tensors, take_rows
+from pyroflow.rows import Rows, as_tensors, blocks, count_rows, map_rows, named_tensors, take_rows
 from pyroflow.training.programs import Program
 
 if TYPE_CHECKING:
@@ -55,11 +55,24 @@ class Batches:
             own.append(torch.cuda.default_generators[self.device.index])
         return [torch.default_generator, *(each for each in own if each is not None)]
 
+    @property
+    def fixed_rows(self) -> Rows | None:
+        """All the rows, if they are known beforehand and the same in each epoch."""
+        if self.loader is None:
+            return self.data
+        dataset = self.loader.dataset
+        if type(dataset) is TensorDataset:
+            return dataset.tensors
+        return dataset if isinstance(dataset, Tensor | np.ndarray) else None
+
     def fingerprint(self) -> str:
-        """A hash of rows spread over the data. A loader's are not known beforehand."""
-        if self.loader is not None or self.rows is None:
+        """The number of rows, and a hash of some that are spread over them."""
+        if (rows := self.fixed_rows) is None or self.rows is None:
             return str(self.rows)
-        spread = take_rows(self.data, slice(None, None, max(1, self.rows // SAMPLED_ROWS)))
+        every = slice(None, None, max(1, self.rows // SAMPLED_ROWS))
+        spread = (
+            as_tensors("", rows[every]) if isinstance(rows, np.ndarray) else take_rows(rows, every)
+        )
         return f"{self.rows} {fingerprint(dict(named_tensors('', spread)))}"
 
     def in_order(self, size: int) -> Iterator[Rows]:
@@ -111,8 +124,9 @@ def _check_precision(name: str, given: Rows, converted: Rows) -> None:
         if before is after or after.dtype != torch.float32 or not after.dim() or len(after) < 10:
             continue
         sample = np.asarray(before[:SAMPLED_ROWS], dtype=np.float64)
+        varies = np.ptp(sample, axis=0) > 16 * np.spacing(np.abs(sample).max(0))  # past rounding
         error = np.abs(after[:SAMPLED_ROWS].numpy(force=True) - sample).max(0)
-        if ((error > 0.01 * (spread := sample.std(0))) & (np.ptp(sample, axis=0) > 0)).any():
+        if ((error > 0.01 * (spread := sample.std(0))) & varies).any():
             raise ValueError(
                 f"{name} has values near {np.abs(sample).max():.3g} that vary by as little as "
                 f"{np.min(spread):.3g}, which float32 cannot hold. Subtract their mean, or pass "

@@ -12,6 +12,7 @@ from pyroflow.archive import fingerprint
 from pyroflow.checks import check_count, check_positive
 from pyroflow.flows.matching import ExactDensities, matching
 from pyroflow.module import HoldsData
+from pyroflow.processes.process import ReferenceProcess
 from pyroflow.rows import Rows
 from pyroflow.training.batching import Schedule, plan_epoch
 from pyroflow.training.checkpoints import Checkpoint, Keeper
@@ -20,6 +21,7 @@ from pyroflow.training.feeding import Batches
 from pyroflow.training.heldout import HeldOut
 from pyroflow.training.programs import Program
 from pyroflow.training.ranks import Ranks
+from pyroflow.training.replay import settings
 from pyroflow.training.run import STEPS_BETWEEN_CHECKS, History, Run
 from pyroflow.training.stepping import Stepper
 from pyroflow.training.weights import Weights
@@ -103,35 +105,61 @@ def fit(
         counts = check_count("epochs", epochs), check_count("validate_every", validate_every)
         copied = steps == 1 and not batches.sharded
         schedule = Schedule(steps, scaled, *counts, patience, (ranks.rank, ranks.size), copied)
+        _check_no_row_is_a_reference(program, batches)
+        held_out = None
         if validation is not None and not callable(validation):
-            validation = _held_out_loss(program, validation)
+            held_out = Batches("validation", validation, program)
+            validation = _held_out_loss(program, held_out)
         if not isinstance(checkpoint, Checkpoint | None):
             checkpoint = Checkpoint(checkpoint)
     keeper = None
     if checkpoint is not None or ranks.size > 1:
-        identity = _identity(program, batches, schedule, validation is not None)
-        identity |= {"learning_rate": learning_rate, "warmup": warmup}
+        identity = _identity(program, batches, schedule) | {
+            "learning_rate": learning_rate,
+            "warmup": warmup,
+            "elbo": [type(elbo).__name__, getattr(elbo, "num_particles", 1)],
+            "validation": validation is not None if held_out is None else held_out.fingerprint(),
+        }
         _check_same_run(ranks.gather(identity))
         keeper = None if checkpoint is None else Keeper(checkpoint, identity)
-    stepper = Stepper(program, elbo, Weights(program, learning_rate, warmup), replay)
+    stepper = Stepper(
+        program,
+        elbo,
+        Weights(program, learning_rate, warmup),
+        replay,
+        batches.fixed_rows is not None,
+    )
     return Run(stepper, batches, schedule, ranks, keeper, validation, before_step, progress).train()
 
 
-def _identity(
-    program: Program, batches: Batches, schedule: Schedule, validated: bool
-) -> dict[str, Any]:
+def _identity(program: Program, batches: Batches, schedule: Schedule) -> dict[str, Any]:
     """What makes two runs the same run, for a checkpoint or for another process."""
     layers = {layer: None for module in program.modules for layer in module.modules()}
     rows = [part for layer in layers if isinstance(layer, HoldsData) for part in layer.buffers()]
+    found: list[Any] = []
+    settings(program.modules, found, set())
     own = batches.loader is not None and schedule.shard[1] > 1 and not batches.sharded
     return {
         "data": None if own else batches.fingerprint(),
         "references": fingerprint({str(number): part for number, part in enumerate(rows)}),
         "batches": None if own else schedule.steps,
         "epochs": schedule.epochs,
-        "validation": [validated, schedule.validate_every, schedule.patience],
+        "stopping": [schedule.validate_every, schedule.patience],
+        "classes": sorted({part.__name__ for part in found if _is_our_class(part)}),
         "processes": schedule.shard[1],
     }
+
+
+def _is_our_class(part: object) -> bool:
+    return isinstance(part, type) and part.__module__.startswith("pyroflow.")
+
+
+def _check_no_row_is_a_reference(program: Program, batches: Batches) -> None:
+    layers = dict.fromkeys(layer for module in program.modules for layer in module.modules())
+    if batches.loader is None and not batches.mapped:
+        for layer in layers:
+            if isinstance(layer, ReferenceProcess):
+                layer.reference.check_apart_from(batches.data)
 
 
 def _check_same_run(identities: list[dict[str, Any]]) -> None:
@@ -144,11 +172,11 @@ def _check_same_run(identities: list[dict[str, Any]]) -> None:
         )
 
 
-def _held_out_loss(program: Program, validation: Rows) -> Callable[[int], float]:
+def _held_out_loss(program: Program, validation: Batches) -> Callable[[int], float]:
     # The CFM loss is no likelihood, so a flow without a bound is scored exactly if it can be.
     exact = ExactDensities(lambda flow: not flow.has_bound and flow.why_no_density() is None)
     scored = dataclasses.replace(program, model=exact(program.model))
-    held_out = HeldOut(scored, Batches("validation", validation, program))
+    held_out = HeldOut(scored, validation)
 
     def loss(epoch: int) -> float:
         with torch.random.fork_rng():

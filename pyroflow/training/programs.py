@@ -67,6 +67,11 @@ class Program:
 def arguments(batch: Rows) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple as positional arguments, a dict as keywords, and anything else as the only one."""
     if isinstance(batch, dict):
+        if "context" in batch:
+            raise TypeError(
+                "Pyro's handlers take the keyword 'context' for themselves. Pass data as a tuple, "
+                "or rename that argument."
+            )
         return (), batch
     return (tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {}
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -30,14 +31,25 @@ class Diverged(Exception):
     """Python would have gone another way than it did in the recording."""
 
 
-def record(function: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, Callable[..., Any]]:
+def record(
+    function: Callable[[], Any], inputs: Sequence[Tensor]
+) -> tuple[Any, Callable[..., Any] | None]:
     """The result of ``function()``, and a function that gives it for other ``inputs``.
 
-    Any other tensor that it reads, such as a weight, is read again from the same memory.
+    Any other tensor that it reads, such as a weight, is read again from the same memory. There is
+    no such function if values went to NumPy or a list, where nothing can follow them.
     """
-    with _Recorder(inputs) as recorder:
+    with _Escapes() as escapes, _Recorder(inputs) as recorder:
         result = function()
-    return result, recorder.finish(result)
+    return result, None if escapes.seen else recorder.finish(result)
+
+
+class _Escapes(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= getattr(call, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__")
+        return call(*args, **(kwargs or {}))
 
 
 class _Recorder(TorchDispatchMode):

@@ -18,7 +18,7 @@ from pyroflow.training.recording import Diverged, record
 MAX_SHAPES = 8
 _KNOWN = "torch.", "pyro.", "pyroflow."
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_CONTENTS = {"_parameters", "_buffers", "_modules", *_HOOKS}
+_CONTENTS = {"_parameters", "_buffers", "_modules", "_model", *_HOOKS}
 _PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device, weakref.ref
 
 
@@ -37,7 +37,7 @@ class _Attempt:
 class Replayer:
     """Stands in for ``step``, a function from a batch to tensors.
 
-    A recording is used only once it has matched ``step`` bit for bit on another batch, and only
+    A recording is used only once it has matched ``step`` bit for bit in another step, and only
     while each value that Python read from a tensor stays the same. So it changes no result.
 
     Args:
@@ -50,7 +50,6 @@ class Replayer:
         self.step, self.buffers, self.wait = step, buffers, wait
         self.copies = [buffer.detach().clone() for buffer in buffers]
         self.attempts: dict[Hashable, _Attempt] = {}
-        self.replayed = 0
 
     def __call__(self, batch: Rows) -> Any:
         leaves = tree_flatten(batch)[0]
@@ -66,6 +65,8 @@ class Replayer:
         try:
             if attempt.run is None:
                 result, attempt.run = record(lambda: self.step(batch), tensors)
+                if attempt.run is None:
+                    attempt.give_up()
                 return result
             result = attempt.run(*tensors)
         except (
@@ -78,7 +79,6 @@ class Replayer:
             rewind()
             return self.step(batch)
         if attempt.verified:
-            self.replayed += 1
             return result
         replayed = tree_map_only(Tensor, torch.clone, self._with_effects(result))
         rewind()
@@ -127,8 +127,10 @@ def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
         found.append(value)
         return True
     if isinstance(value, Tensor):
-        found.append((value.data_ptr(), value.requires_grad))
-        return True
+        found.append(
+            (id(value), value.layout == torch.strided and value.data_ptr(), value.requires_grad)
+        )
+        return not (value._backward_hooks or value._post_accumulate_grad_hooks)
     if id(value) in seen:
         return True
     seen.add(id(value))
@@ -139,10 +141,13 @@ def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
         found.append(value)
         known = f"{value.__module__}.".startswith(_KNOWN)
         parts = [cell.cell_contents for cell in getattr(value, "__closure__", None) or () if known]
+    elif isinstance(value, functools.partial):  # as Pyro's handlers make
+        parts = value.func, *value.args, *value.keywords.values()
     elif isinstance(value, dict):
         parts = value.values()
     elif not isinstance(value, list | tuple | set):
         known, own = _is_known(value.__class__), getattr(value, "__dict__", {})
+        found.append(value.__class__)
         parts = own.values()
         if isinstance(value, nn.Module):
             parts = [p for name, p in own.items() if name[0] != "_" or (name in _CONTENTS and p)]

@@ -20,6 +20,7 @@ from pyroflow.training.ranks import Ranks
 from pyroflow.training.stepping import Stepper
 
 STEPS_BETWEEN_CHECKS = 50
+MAX_PROBES = 1000
 
 
 @dataclass
@@ -108,7 +109,15 @@ class Run:
             if saved is None and self.ranks.size == 1:
                 return
             # Only a step shows which weights a program has.
-            self.stepper(next(self.batches.epoch(self.schedule, self.place.seed)))
+            wanted = {name for name in saved[1] if ":" in name} if saved else set()
+            epoch = self.batches.epoch(self.schedule, self.place.seed)
+            for batch in itertools.islice(epoch, MAX_PROBES):
+                self.stepper(batch)
+                self.weights.adopt(wanted)
+                if wanted <= self.weights.state().keys():
+                    break
+            if not self.weights.average:
+                raise ValueError("A process has no rows. Pass more, or a larger batch_size.")
         if len(set(self.ranks.gather(saved is None))) > 1:
             raise ValueError("Only some processes see the checkpoint. Put it on a shared disk.")
         if saved is None or self.keeper is None:
@@ -127,7 +136,7 @@ class Run:
 
     def _epoch(self, bar: Any) -> None:
         place, schedule = self.place, self.schedule
-        # The checks cost a third of a small step, and the first epoch shows them every row.
+        # The checks cost a third of a small step.
         self.stepper.checked = place.epoch == 1
         if place.epoch <= 2:
             self.stepper.refresh()

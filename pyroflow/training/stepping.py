@@ -2,14 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from pyroflow.checks import trusting
 from pyroflow.modes import watching
@@ -32,16 +33,19 @@ class Result(NamedTuple):
 class Stepper:
     """Runs a program on batches, by replay where that is known to be safe or was asked for."""
 
-    def __init__(self, program: Program, elbo: Any, weights: Weights, replay: bool | None) -> None:
+    def __init__(
+        self, program: Program, elbo: Any, weights: Weights, replay: bool | None, repeats_rows: bool
+    ) -> None:
         self.program, self.elbo, self.weights, self.replay = program, elbo, weights, replay
-        self.checked = True
+        self.checked, self.repeats_rows = True, repeats_rows
+        self.known: Container[nn.Module] = ()  # the modules whose weights have been found
         self.replayer: Replayer | None = None
         self.steered_by: list[Any] = []
 
     def __call__(self, batch: Rows) -> Result:
         if not self.weights.average:
             with _finding_modules(self.weights):
-                result = Result(*self._run(batch, known=False))
+                result = Result(*self._run(batch))
             self.refresh()
             return result
         try:
@@ -54,12 +58,13 @@ class Stepper:
     def refresh(self) -> None:
         """Drop the recordings if anything has changed that they would not follow."""
         found: list[Any] = [self.checked, len(self.weights.average)]
-        known = settings([*self.program.parts, *self.weights.modules], found, set())
+        stock = settings([*self.program.parts, *self.weights.modules], found, set())
+        stock &= not (_global_forward_hooks or _global_forward_pre_hooks)
         if found != self.steered_by and self.weights.average:
-            self.steered_by = found
+            self.steered_by, self.known = found, ()
             self.weights.find_buffers()
             on_cpu = all(weight.is_cpu for weight in self.weights.average)
-            wanted = on_cpu and (known if self.replay is None else self.replay)
+            wanted = on_cpu and (stock if self.replay is None else self.replay)
             wait = WAIT_WITH_CHECKS if self.checked else WAIT
             self.replayer = Replayer(self._run, self.weights.buffers, wait) if wanted else None
 
@@ -71,17 +76,19 @@ class Stepper:
                 "impossible values, standardise the inputs, or lower learning_rate."
             )
 
-    def _run(self, batch: Rows, known: bool = True) -> Any:
+    def _run(self, batch: Rows) -> Any:
         args, kwargs = arguments(batch)
         with (
             pyro.validation_enabled(self.checked and pyro.infer.is_validation_enabled()),
-            nullcontext() if self.checked else trusting(),
-            registered(self.weights.modules if known else ()),
+            trusting() if self.repeats_rows and not self.checked else nullcontext(),
+            registered(self.known),
             poutine.trace(param_only=True) as params,
         ):
             model, guide = self.program.model, self.program.guide
             loss = torch.as_tensor(self.elbo.differentiable_loss(model, guide, *args, **kwargs))
-        return loss.detach(), self.weights.gradients(loss, params.trace)
+        gradients = self.weights.gradients(loss, params.trace, afresh=not self.known)
+        self.known = self.weights.modules
+        return loss.detach(), gradients
 
     @torch.no_grad()
     def _blame(self, batch: Rows) -> str:

@@ -1,7 +1,7 @@
 """A program's weights during a fit: their optimiser, their running average and their best copy."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pyroflow.module import HoldsData
 from pyroflow.nn.members import MemberLinear
+from pyroflow.reach import Reach
 from pyroflow.training.optimizers import Adam, Muon, VariationalAdam
 from pyroflow.training.programs import Program
 
@@ -31,13 +32,19 @@ class Weights:
         self.in_store: dict[str, Tensor] = {}
         self.average: dict[Tensor, Tensor] = {}
         self.buffers: list[Tensor] = []
+        self.places: list[tuple[nn.Module, str, Tensor]] = []
+        # A module whose methods are called, and not itself, is not seen at work.
+        self.named = [
+            part for part in Reach(program.parts).parts.values() if isinstance(part, nn.Module)
+        ]
         self.kept: dict[Tensor, Tensor] = {}
         self.adam, self.variational, self.muon = self.optimizers = Adam(), VariationalAdam(), Muon()
         self.steps = 0
 
-    def gradients(self, loss: Tensor, params: Trace) -> list[Tensor | None]:
-        """From a loss, and the trace of its parameters."""
-        if not self.average or not self.in_store.keys() >= params.nodes.keys():
+    def gradients(self, loss: Tensor, params: Trace, afresh: bool) -> list[Tensor | None]:
+        """From a loss and the trace of its parameters; ``afresh`` if some may have thawed."""
+        self._pin_buffers()
+        if afresh or not self.in_store.keys() >= params.nodes.keys():
             self._discover(params)
         if not (self.average and loss.requires_grad):
             raise ValueError(
@@ -86,24 +93,49 @@ class Weights:
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that a run goes on from, not copied, under names that another run shares."""
-        names = {weight: name for name, weight in self.in_store.items()}
-        for number, module in reversed([*enumerate(self.modules)]):
-            own = (*module.named_parameters(), *module.named_buffers())
-            names |= {tensor: f"{number}.{path}" for path, tensor in own}
-        state: dict[str, Tensor] = {}
-        for tensor in (*self.average, *self.buffers):
-            parts = [tensor, self.kept[tensor]]
+        names, state = self._names(), {}
+        frozen = (weight for module in self._holders() for weight in module.parameters())
+        for tensor in dict.fromkeys((*self.average, *self.buffers, *frozen)):
+            parts = [tensor, self.kept[tensor]] if tensor in self.kept else [tensor]
             if tensor in self.average:
                 parts += [self.average[tensor]]
                 parts += [part for each in self.optimizers for part in each.state.get(tensor, ())]
-            state |= {f"{names[tensor]}:{place}": part for place, part in enumerate(parts)}
+            state.update({f"{names[tensor]}:{place}": part for place, part in enumerate(parts)})
         return state
+
+    def adopt(self, saved: Container[str]) -> None:
+        """Take on the weights that are frozen now, but had an average in a ``saved`` state."""
+        self._add({w: self.adam for w, name in self._names().items() if f"{name}:2" in saved})
+
+    def _names(self) -> dict[Tensor, str]:
+        names = {weight: name for name, weight in self.in_store.items()}
+        for number, module in reversed([*enumerate(self._holders())]):
+            own = (*module.named_parameters(), *module.named_buffers())
+            names |= {tensor: f"{number}.{path}" for path, tensor in own}
+        return names
+
+    def _holders(self) -> list[nn.Module]:
+        return [*dict.fromkeys([*self.program.modules, *self.named, *self.modules])]
+
+    @torch.no_grad()
+    def _pin_buffers(self) -> None:
+        """Turn an assignment to a buffer into a write, so that what we hold stays the buffer."""
+        for layer, name, ours in self.places:
+            theirs = layer._buffers[name]
+            if theirs is not ours and theirs is not None and _alike(ours, theirs):
+                layer._buffers[name] = ours.copy_(theirs)
 
     def find_buffers(self) -> None:
         """List the buffers that training may change: all but data."""
-        layers = (layer for module in self.modules for layer in module.modules())
-        own = (layer.buffers(False) for layer in layers if not isinstance(layer, HoldsData))
-        self.buffers = list({buffer: None for buffers in own for buffer in buffers})
+        self._pin_buffers()
+        layers = dict.fromkeys(layer for module in self._holders() for layer in module.modules())
+        self.places = [
+            (layer, name, buffer)
+            for layer in layers
+            for name, buffer in layer.named_buffers(recurse=False)
+            if buffer.layout == torch.strided and not isinstance(layer, HoldsData)
+        ]
+        self.buffers = [*dict.fromkeys(buffer for *_, buffer in self.places)]
         self.kept = _copies(b for b in self.buffers if b not in self.kept) | self.kept
 
     def _discover(self, params: Trace) -> None:
@@ -120,6 +152,9 @@ class Weights:
         for module in self.modules:
             if isinstance(module, AutoGuide | AutoMessenger):
                 found |= dict.fromkeys(_posterior_parameters(module), self.variational)
+        self._add(found)
+
+    def _add(self, found: dict[Tensor, Any]) -> None:
         for layer in (layer for module in self.program.modules for layer in module.modules()):
             if isinstance(layer, MemberLinear) and layer.orthogonal and layer.weight in found:
                 found[layer.weight] = self.muon
@@ -137,6 +172,10 @@ def _posterior_parameters(guide: nn.Module) -> Iterator[Tensor]:
     for child in guide.children():
         if type(child) is PyroModule or isinstance(child, AutoGuide):
             yield from _posterior_parameters(child)
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
 
 
 def _copies(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:

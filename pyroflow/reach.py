@@ -7,7 +7,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import pyro
+from pyro.poutine.trace_messenger import TraceHandler
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
 
 _LIBRARIES = {"torch", "pyro", "pyroflow", "numpy", "pandas", "scipy", "sklearn", "matplotlib"}
 REGISTERED = "_parameters", "_buffers", "_modules"
@@ -31,7 +34,7 @@ class Reach:
         if isinstance(value, int | float | str | types.NoneType) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, nn.Module) or _is_weight(value):
+        if isinstance(value, nn.Module | nn.Parameter | Transform) or _is_weight(value):
             self.parts[f"{path}#{len(self.parts)}" if path in self.parts else path] = value
             return
         for name, child in self._children(value):
@@ -47,14 +50,23 @@ class Reach:
             yield from value.keywords.items()
         elif isinstance(value, types.MethodType):
             yield "", value.__self__
+        elif isinstance(value, TraceHandler):
+            yield "", value.fn
+        elif isinstance(value, property):
+            yield "", value.fget
         elif isinstance(value, types.FunctionType):
             yield from self._variables(value)
         elif isinstance(value, type):
             for base in filter(_is_users, value.__mro__):
                 for name, child in vars(base).items():
                     yield "" if callable(child) else name, getattr(child, "__func__", child)
-        elif _is_users(type(value)) or isinstance(value, types.SimpleNamespace):
-            own = getattr(value, "__dict__", {})
+        elif _is_users(type(value)) or isinstance(value, types.SimpleNamespace | Distribution):
+            slots = (
+                name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())
+            )
+            own = {name: getattr(value, name, None) for name in slots} | getattr(
+                value, "__dict__", {}
+            )
             yield from ((name, child) for name, child in own.items() if name not in REGISTERED)
             yield "", type(value)
 
@@ -73,6 +85,7 @@ class Reach:
             for step in dis.get_instructions(inner):
                 if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
                     yield step.argval, (found := function.__globals__[step.argval])
+                    self.uses_store |= found is pyro.param or found is pyro.module
                     if isinstance(found, types.ModuleType) and _is_users_module(found.__name__):
                         named = (name for name in inner.co_names if name in vars(found))
                         yield from ((f"{step.argval}.{n}", vars(found)[n]) for n in named)
@@ -94,5 +107,5 @@ def _is_users(cls: type) -> bool:
 
 
 def _is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
+    package = "" if name.startswith("pyro.contrib") else name.partition(".")[0]
     return package not in _LIBRARIES and package not in sys.stdlib_module_names

@@ -1,0 +1,90 @@
+"""Saved values for an autoguide that has not run, and so has no weights to put them in yet."""
+
+import itertools
+import weakref
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
+from torch import Tensor
+
+from pyroflow import store
+
+_PENDING = "_saved_values"
+_TAKEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def is_lazy(value: object) -> bool:
+    """Whether ``value`` makes its weights on its first call."""
+    guide = isinstance(value, AutoGuide | AutoMessenger)
+    return guide and not isinstance(value, AutoGuideList | AutoCallable)
+
+
+def has_run(guide: Any) -> bool:
+    return any(True for _ in guide.parameters())
+
+
+def values_of(guide: Any) -> dict[str, Any]:
+    """Its tensors, and each weight's constraint, by their paths."""
+    if _PENDING in vars(guide) and not (isinstance(guide, AutoMessenger) and has_run(guide)):
+        return vars(guide)[_PENDING]
+    tensors = dict(itertools.chain(guide.named_parameters(), guide.named_buffers()))
+    constraints = {
+        f"{path}.{name}".lstrip("."): constraint
+        for path, layer in guide.named_modules()
+        for name, (constraint, _) in getattr(layer, "_pyro_params", {}).items()
+    }
+    return {"tensors": tensors, "constraints": constraints}
+
+
+def defer(guide: Any, values: dict[str, Any] | None) -> None:
+    """Have ``guide`` take ``values`` as soon as it can; with ``None``, forget earlier ones."""
+    if values is None:
+        vars(guide).pop(_PENDING, None)
+        return
+    if isinstance(guide, AutoMessenger):  # it has no hooks, but looks in the store
+        _take_free_name(guide)
+        for name, constraint in values["constraints"].items():
+            value = values["tensors"][name + "_unconstrained"]
+            store.replace(f"{guide._pyro_name}.{name}", value, constraint)
+    elif _PENDING not in vars(guide):
+        _take_free_name(guide)
+        guide.register_forward_pre_hook(_fill, with_kwargs=True)
+    vars(guide)[_PENDING] = values
+
+
+def set_up_aside(guides: AutoGuideList, args: Any, kwargs: Any) -> None:
+    """A hook. Setting up draws random numbers, which would change the first call's answers."""
+    if guides.prototype_trace is None:
+        with torch.random.fork_rng():
+            guides._setup_prototype(*args, **kwargs)
+
+
+def _take_free_name(guide: Any) -> None:
+    """Or it would share its weights with an earlier guide of its class."""
+    base = guide._pyro_name or type(guide).__name__
+    for name in itertools.chain([base], (f"{base}_{number}" for number in itertools.count(1))):
+        if name not in _TAKEN and not any(k.startswith(name + ".") for k in pyro.get_param_store()):
+            guide._pyro_name, _TAKEN[name] = name, guide
+            return
+
+
+def _fill(guide: Any, args: Any, kwargs: Any) -> None:
+    if (values := vars(guide).pop(_PENDING, None)) is None:
+        return
+    with torch.random.fork_rng(), poutine.block():
+        guide(*args, **kwargs)
+    own: dict[str, Tensor] = values_of(guide)["tensors"]
+    ours, theirs = (
+        {k: tuple(t.shape) for k, t in side.items()} for side in (own, values["tensors"])
+    )
+    if ours != theirs:
+        vars(guide)[_PENDING] = values
+        raise ValueError(
+            f"The loaded guide has {ours}, but the file had {theirs}. Build the model as it was "
+            "when saved."
+        )
+    for name, tensor in own.items():
+        tensor.data = values["tensors"][name].detach().to(tensor.device)
