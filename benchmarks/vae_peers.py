@@ -42,7 +42,8 @@ class VAE(pf.Module):
 
     def __init__(self, design, grey, pseudo_inputs=0):
         super().__init__()
-        self.size, self.kl_weight = sum(design.latents), 1.0
+        self.size = sum(design.latents)
+        self.register_buffer("kl_weight", torch.ones(()))
         self.encoder, self.decoder = design.networks(Observations(grey))
         self.posterior = nn.Linear(self.encoder(grey[:2]).shape[1], 2 * self.size)
         chosen = grey[torch.randperm(len(grey))[:pseudo_inputs]]
@@ -102,12 +103,12 @@ def trained(build, grey, seconds, batch_size=BATCH_SIZE):
         )
 
         def anneal(step):
-            model.kl_weight = kl_weight(step / (epochs * len(loader)))
+            model.kl_weight.fill_(kl_weight(step / (epochs * len(loader))))
 
         options = {"learning_rate": LEARNING_RATE, "warmup": WARMUP, "before_step": anneal}
-        pf.fit(model, loader, epochs=epochs, progress=False, **options)
+        pf.fit(model, loader, epochs=epochs, replay=True, progress=False, **options)
         return model, epochs, time.process_time() - start
 
     few = grey[: 10 * batch_size]
-    short, long = run(few, 2)[2], run(few, 22)[2]
+    short, long = run(few, 3)[2], run(few, 23)[2]
     return run(grey, math.ceil(seconds / (long - short) * 20 * len(few) / len(grey)))

@@ -97,7 +97,7 @@ def test_the_probabilities_of_all_discrete_rows_sum_to_one():
     model = quick(pd.DataFrame({k: rng.choice(v, 300) for k, v in columns.items()}), steps=30)
     columns["colour"].append("any other")
     every = pd.MultiIndex.from_product(columns.values(), names=columns).to_frame()
-    assert 0.5 * np.exp(model.score_samples(every, 2000)).sum() == pytest.approx(1, abs=0.03)
+    assert 0.5 * np.exp(model.score_samples(every, 20_000)).sum() == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize("heavy", [False, True])
