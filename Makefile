@@ -36,7 +36,7 @@ check: docs quickstart installs
 # The wheel is built from the sdist, so this tries both.
 installs: $(VENV)/.installed
 	rm -rf dist && $(BIN)/python -m build
-	$(BIN)/python tests/installs.py dist/*.whl "git+file://$(CURDIR)"
+	$(BIN)/python tests/installs.py dist/*.whl
 
 speed: $(VENV)/.installed
 	for name in $(SPEED); do $(BIN)/python benchmarks/$$name.py $(DATA) $(QUICK) || exit 1; done

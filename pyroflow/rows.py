@@ -52,7 +52,9 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name}{keystr(path)} has dtype {array.dtype}. Encode it as numbers.")
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
-        tensor = torch.as_tensor(np.array(array, array.dtype.newbyteorder("="), order="C"), dtype=floats)
+        tensor = torch.as_tensor(
+            np.array(array, array.dtype.newbyteorder("="), order="C"), dtype=floats
+        )
         if hasattr(value, "columns"):
             vars(tensor)[_COLUMNS] = list(value.columns)
         return tensor

@@ -209,3 +209,25 @@ def test_a_table_with_other_columns_than_the_references_is_refused():
     for call in (fnp.predict, lambda x: pf.log_likelihood(fnp, (x, table["a"]))):
         with pytest.raises(ValueError, match=r"x has columns \['c', 'b', 'a'\]"):
             call(table[[*"cba"]])
+
+
+@pytest.mark.parametrize("likelihood", ["classes", "normal", "student", "counts"])
+def test_a_prediction_in_blocks_is_the_prediction_at_once(likelihood, monkeypatch):
+    fnp, x, _ = small_fnp(classes=3 if likelihood == "classes" else None)
+    if likelihood in ("student", "counts"):
+        head = pf.nn.StudentTHead if likelihood == "student" else pf.nn.CountHead
+        fnp.likelihood = head(context=4)
+    whole = fnp.predict(x, 5, seeded()).log_prob(torch.ones(8))
+    monkeypatch.setattr("pyroflow.processes.functional.BLOCK_DRAWS", 15)
+    monkeypatch.setattr("pyroflow.processes.functional.BLOCK_ENTRIES", 40)
+    assert torch.allclose(fnp.predict(x, 5, seeded()).log_prob(torch.ones(8)), whole, atol=1e-5)
+
+
+def test_a_users_encoder_gets_images_in_the_layout_that_they_came_in():
+    class Flat(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    x = torch.randn(6, 3, 2, 2)
+    fnp = pf.FNP(Flat(), pf.nn.NormalHead(context=32), x, torch.randn(6), num_data=1)
+    assert fnp.predict(x).mean.isfinite().all()

@@ -233,3 +233,19 @@ def test_a_warm_start_on_other_data_starts_afresh(table, y):
 def test_weight_on_a_handful_of_rows_is_refused():
     with pytest.raises(ValueError, match="all but about 1 rows"):
         fitted(sample_weight=np.r_[1e5, np.ones(159)])
+
+
+def test_a_sparse_matrix_with_a_gap_is_never_dense_as_a_whole(monkeypatch):
+    monkeypatch.setattr("pyroflow.estimators.inputs.BLOCK_ENTRIES", 600)
+    X, sizes, toarray = (
+        sparse.random(3000, 3, 0.5, "lil", random_state=0),
+        [],
+        sparse.csr_matrix.toarray,
+    )
+    X[1234, 1] = np.nan
+    monkeypatch.setattr(
+        sparse.csr_matrix, "toarray", lambda m: sizes.append(m.shape[0]) or toarray(m)
+    )
+    model = pf.FNPRegressor(max_steps=1).fit(X.tocsr(), np.arange(3000.0))
+    assert max(sizes) < 300
+    assert model.inputs_.table.flagged.tolist() == [False, True, False]

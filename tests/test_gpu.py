@@ -26,3 +26,10 @@ def test_processes_train_and_score_on_the_gpu():
         assert pf.log_likelihood(program, data).isfinite().all()
     assert fnp.predict(rows[0].cuda()).mean.is_cuda
     assert vae.generate(2).sample().is_cuda
+
+
+@pytest.mark.parametrize("estimator", [pf.FNPRegressor, pf.FlowRegressor, pf.FPAutoencoder])
+def test_an_estimator_trained_on_the_gpu_loads_on_the_cpu(estimator, tmp_path):
+    X, y = torch.randn(50, 2).numpy(), torch.randn(50).numpy()
+    pf.save(model := estimator(max_steps=5, device="cuda").fit(X, y), tmp_path / "model")
+    assert pf.load(tmp_path / "model").score(X, y) == model.score(X, y)

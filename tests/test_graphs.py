@@ -6,6 +6,7 @@ import torch
 from examples import assert_mean
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from pyroflow.processes import graphs
 from pyroflow.processes.distributions import Edges, ParentsMixture, parents_average
@@ -83,3 +84,29 @@ def test_relaxed_edges_have_the_right_gradient_and_survive_extreme_noise():
     edges = graphs.relaxed_edges(u, torch.zeros(2, 1), ONE, noise, 0.05)
     assert torch.autograd.grad(edges.sum(), u)[0].isfinite().all()
     assert edges[1].tolist() == [0, 0]
+
+
+def test_a_mixture_scored_in_blocks_has_the_same_density_and_gradient(monkeypatch):
+    inputs = [
+        part.requires_grad_() for part in (torch.rand(7, 3), torch.randn(3, 4), torch.randn(7, 2))
+    ]
+
+    def score():
+        log_prob = ParentsMixture(*inputs[:2]).log_prob(inputs[2])
+        return log_prob, *torch.autograd.grad(log_prob.square().sum(), inputs)
+
+    whole = score()
+    monkeypatch.setattr("pyroflow.processes.distributions.MIXTURE_ENTRIES", 6)
+    torch.testing.assert_close(score(), whole)
+
+
+def test_relaxed_edges_are_independent_along_a_row_and_down_a_column():
+    edges = Edges(torch.zeros(3, 1), torch.ones(3, 1), ONE, 0.5).sample((20_000,)).round()
+    for line in edges[:, 1], edges[:, :, 1]:
+        assert_mean(line.prod(1), (-1.5 * ONE).exp())
+
+
+def test_relaxed_edges_are_concrete_draws():
+    edges = Edges(torch.zeros(1, 1), torch.ones(1, 1), ONE, 0.5).sample((20_000,)).flatten()
+    truth = torch.distributions.RelaxedBernoulli(0.5, (-0.5 * ONE).exp()).sample((20_000,))
+    assert stats.ks_2samp(edges, truth).pvalue > 0.001

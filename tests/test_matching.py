@@ -185,3 +185,14 @@ def test_summing_out_a_flows_context_is_refused_but_enumerating_it_in_the_guide_
     with pytest.raises(RuntimeError, match="'k', which is summed out"):
         elbo.loss(pf.matching(model), no_guide)
     assert elbo.loss(pf.matching(model), guide) == pytest.approx(0.9189, abs=1e-3)
+
+
+def test_rows_that_share_their_times_keep_an_unbiased_bound():
+    flow = pf.Flow(2, field=GaussianField(LOC, SCALE))
+    flow.units.settle()
+    x = LOC + SCALE * torch.randn(201, 2)
+    with torch.no_grad():
+        estimates = torch.stack([matched_log_prob(flow(), x) for _ in range(300)])
+    errors = estimates - dist.Normal(LOC, SCALE).log_prob(x).sum(-1)
+    assert_mean(errors.mean(1), 0)
+    assert_mean(errors[:, -1], 0)

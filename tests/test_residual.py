@@ -296,3 +296,10 @@ def test_fit_stops_by_a_loss_of_the_users_own():
     options = {"epochs": 50, "validate_every": 1, "patience": 2, "progress": False}
     history = pf.fit(fnp, (x, y), validation=lambda epoch: abs(epoch - 4), **options)
     assert (history.best_epoch, len(history.loss)) == (4, 6)
+
+
+@pytest.mark.parametrize("count", [80, 1003])
+def test_the_search_in_groups_finds_what_sorting_does(count):
+    u, references = torch.randn(200, 2).double(), torch.randn(count, 2).double()
+    expected = torch.cdist(u, references).argsort()[:, :5]
+    assert torch.equal(neighbours.nearest(u, references, 5).indices, expected)

@@ -179,7 +179,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         check_count("num_samples", num_samples)
         scores = []
         for part in self._parts(X, covariates, exposure):
-            found = self._posterior().log_prob(*self._observed(part.rows), count=num_samples)
+            posterior = self._posterior()
+            found = posterior.log_prob(*self._observed(part.rows, posterior), count=num_samples)
             scores.append(found.double().numpy() + self.codec_.log_offset(part.matrix))
         return np.concatenate(scores)
 
@@ -283,9 +284,9 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
 
     @torch.no_grad()
     def _surprise(self, rows: Observations) -> np.ndarray:
-        rows, own = self._observed(rows)
+        rows, own = self._observed(rows, posterior := self._posterior())
         hidden = rows.x.index_fill(1, torch.as_tensor(self.codec_.counters), torch.nan)
-        return self._posterior().surprise(rows._replace(x=hidden), own).double().numpy()
+        return posterior.surprise(rows._replace(x=hidden), own).double().numpy()
 
     def _usual_surprise(self, rows: Observations) -> np.ndarray:
         """``(2, 2)``: the medians of the two costs, and their robust spreads of a nat or more."""
@@ -299,7 +300,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         posterior = Posterior(self._fitted().program_, self._generator(random_state))
         for part in self._parts(X, covariates, exposure, copies=count):
             with torch.no_grad():
-                rows = posterior.complete(*self._observed(part.rows), count=count)
+                rows = posterior.complete(*self._observed(part.rows, posterior), count=count)
             drawn = self.codec_.to_matrix(rows, on_grid=True)
             yield np.where(np.isnan(part.matrix), drawn, part.matrix)
 
@@ -318,9 +319,9 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         options = self.likelihood, self.network == "conv", self.prior == "flow", self.latent_size
         return autoencoding.Design(self.codec_.schema(), shape, *options)
 
-    def _observed(self, rows: Observations) -> tuple[Observations, Tensor]:
+    def _observed(self, rows: Observations, posterior: Posterior) -> tuple[Observations, Tensor]:
         """The rows as the decoder scores them, and which reference each one is."""
-        own = self.program_.calibrated_prior().own(rows.x)
+        own = posterior.prior.own(rows.x)
         if self.likelihood == "bernoulli":
             uniform = torch.rand(rows.x.shape[1], generator=self._generator(self.seed_))
             rows = rows._replace(

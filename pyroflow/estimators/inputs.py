@@ -96,7 +96,7 @@ class Columns(Inputs):
         rows, self.size = X.shape
         self.table = None
         if not has_only_numbers(X) or any(np.isnan(p).any() for p in self._matrices(X)):
-            self.table = TableEncoder(most_categories(rows)).fit(_dense(X))
+            self.table = TableEncoder(most_categories(rows)).fit(_dense(_telling_rows(X)))
             self.size = self._matrix(take(X, slice(1))).shape[1]
         found = [(p.min(0), p.max(0), (p == p.round()).all(0)) for p in self._matrices(X)]
         lows, highs, wholes = zip(*found, strict=True)
@@ -194,6 +194,17 @@ def take(X: Any, index: Any) -> Any:
 
 def _dense(X: Any) -> Any:
     return X.toarray() if sparse.issparse(X) else X
+
+
+def _telling_rows(X: Any) -> Any:
+    """Of a sparse matrix, as many rows as a block holds, and one with each column's gap."""
+    if not sparse.issparse(X):
+        return X
+    entries = X.tocoo()
+    gaps = np.isnan(entries.data)
+    first = np.unique(entries.col[gaps], return_index=True)[1]
+    spread = np.arange(0, X.shape[0], max(1, X.shape[0] // max(200, BLOCK_ENTRIES // X.shape[1])))
+    return X[np.union1d(spread, entries.row[gaps][first])]
 
 
 def _sample(rows: int, size: int) -> np.ndarray:

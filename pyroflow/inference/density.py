@@ -24,6 +24,8 @@ MAX_STEPS = 30_000
 FURTHEST = 1e12  # standard deviations; a row beyond gets the score of one there
 # Nats. A flow that memorises fails badly on rare rows, which few validation rows may not include.
 UNSEEN_LOSS = 10.0
+FIRST_LOOK = 250
+VALIDATION_COST = 25  # rows to train on for each row validated, which keeps validation to a tenth
 
 
 def validation_size(rows: int) -> int:
@@ -70,6 +72,7 @@ class FittedDensity(nn.Module):
         steps = steps or min(MAX_STEPS, round((150 if self.flow.has_bound else 400) * rows**0.5))
         epochs = math.ceil(steps / math.ceil(rows / BATCH_SIZE))
         held_out = self._for_flow(*validation)
+        sparing = math.ceil(VALIDATION_COST * len(validation[0]) / rows) if rows > 2000 else 1
         history = fit(
             self.flow,
             self._for_flow(*training),
@@ -77,22 +80,28 @@ class FittedDensity(nn.Module):
             epochs=epochs,
             batch_size=BATCH_SIZE,
             learning_rate=3e-3 if self.flow.has_bound else 1.5e-3,
-            validate_every=max(1, epochs // (50 if self.flow.has_bound else 15)),
+            validate_every=max(sparing, epochs // (50 if self.flow.has_bound else 15)),
             patience=10 if self.flow.has_bound else 4,
             **options,
         )
         self.flow.to(held_out[0].device)
-        x, context = take_rows(held_out, slice(max(500, 16_000 // self.flow.space.dimension)))
-        with torch.no_grad():
-            trained = copy.deepcopy(self.flow.state_dict())
-            gain = self.flow(context).log_prob(x)
+        held_out = take_rows(held_out, slice(max(500, 16_000 // self.flow.space.dimension)))
+        # Exact densities are dear, and with many rows a few of them often leave no doubt.
+        few = take_rows(held_out, slice(FIRST_LOOK))
+        clear = len(validation[0]) >= 4 * FIRST_LOOK and self._beats_source(few, errors=5)
+        if not (clear or self._beats_source(held_out, errors=2)):
             self.flow.load_state_dict(untrained)
-            gain -= self.flow(context).log_prob(x)
-        if len(gain) > 1 and gain.sum() > 2 * gain.std() * math.sqrt(len(gain)) + UNSEEN_LOSS:
-            self.flow.load_state_dict(trained)
-        else:
             history.best_epoch = 0
         return history
+
+    @torch.no_grad()
+    def _beats_source(self, rows: Any, errors: float) -> bool:
+        """Whether the flow gains so many standard errors over an untrained one."""
+        x, context = rows
+        source = self.flow.source.log_prob(self.flow.space.project(x.flatten(1)))
+        gain = self.flow(context).log_prob(x) - source
+        needed = errors * gain.std() * math.sqrt(len(gain)) if len(gain) > 1 else math.inf
+        return bool(gain.sum() > needed + UNSEEN_LOSS)
 
     def given(self, context: Tensor | None) -> Any:
         """The flow's distribution over the residuals."""
