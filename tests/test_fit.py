@@ -260,3 +260,13 @@ def test_a_keyword_that_pyro_would_take_is_named():
 
 def test_a_column_that_only_varies_by_rounding_is_a_constant():
     assert fit(pf.Flow(1, hidden=2), np.array([[0.3], [0.1 + 0.2]] * 10), epochs=1).loss
+
+
+def test_the_rate_rises_over_the_warmup_and_falls_along_a_cosine():
+    def model(y):  # a constant gradient, so that Adam moves by its rate
+        pyro.factor("slope", pyro.module("line", line).bias.sum())
+
+    line, seen = torch.nn.Linear(1, 1), []
+    options = {"epochs": 10, "warmup": 1, "learning_rate": 0.1}
+    fit(model, torch.ones(1), before_step=lambda _: seen.append(line.bias.item()), **options)
+    assert np.diff(seen)[[0, 5, 8]] == pytest.approx([0.05, 0.05, 0.00955], rel=1e-3)

@@ -110,3 +110,8 @@ def test_relaxed_edges_are_concrete_draws():
     edges = Edges(torch.zeros(1, 1), torch.ones(1, 1), ONE, 0.5).sample((20_000,)).flatten()
     truth = torch.distributions.RelaxedBernoulli(0.5, (-0.5 * ONE).exp()).sample((20_000,))
     assert stats.ks_2samp(edges, truth).pvalue > 0.001
+
+
+def test_a_faint_relaxed_edge_leaves_z_as_it_is_without_parents():
+    z = parents_average(torch.tensor([[1e-4, 0.0]]), torch.ones(2, 4))
+    assert z.mean.abs().max() < 1e-3

@@ -74,7 +74,8 @@ def test_replay_is_the_default_and_changes_no_bit(build, replays):
 
 @pytest.mark.parametrize("estimator", [pf.FNPRegressor, pf.FlowRegressor, pf.FPAutoencoder])
 def test_the_estimators_replay(estimator, replays):
-    estimator(max_steps=30).fit(torch.randn(30, 2).numpy(), torch.randn(30).numpy())
+    X = torch.randn(100, 2).numpy()
+    estimator(max_steps=20, random_state=0).fit(X, np.sign(X[:, 0]) + 0.1 * X[:, 1] ** 2)
     assert replays() > 5
 
 

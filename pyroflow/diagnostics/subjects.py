@@ -260,7 +260,8 @@ class Density(Subject):
         if self.is_autoencoder:
             observed = self._given.matrix
             if self.fitted.likelihood == "bernoulli":
-                observed = self.fitted._observed(self._given.rows)[0].x.numpy()
+                rows, _ = self.fitted._observed(self._given.rows, self.fitted._posterior())
+                observed = rows.x.numpy()
             draws = np.stack([self._autoencoder_draw() for _ in range(num_samples)])
         else:
             observed = self.fitted._points(self.X).numpy()
@@ -286,8 +287,9 @@ class Density(Subject):
     def log_weights(self, num_samples: int) -> Tensor | None:
         if not self.is_autoencoder:
             return None
-        rows, own = self.fitted._observed(take_rows(self._given.rows, slice(WEIGHED_ROWS)))
-        found = self.fitted._posterior().draws(rows, 48 * -(-num_samples // 48), own)
+        posterior, some = self.fitted._posterior(), take_rows(self._given.rows, slice(WEIGHED_ROWS))
+        rows, own = self.fitted._observed(some, posterior)
+        found = posterior.draws(rows, 48 * -(-num_samples // 48), own)
         return torch.cat([draws.fit - draws.cost for draws in found])
 
     def moments(self) -> Moments | None:
