@@ -41,7 +41,7 @@ if __name__ == "__main__":
         sys.exit(subprocess.call([*torchrun, *local, *sys.argv]))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    for case, *setting in cases(quick):
+    for case, *setting in [*cases(quick)]:  # made before the generators part
         result = measure(*setting, *((1, 1) if quick else (12, 3)))
         if os.environ["RANK"] == "0":
             record("processes", case, result, not quick)

@@ -1,6 +1,6 @@
 """Data as rows: a tensor, or tuples and dicts of tensors that share their first dimension."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -102,6 +102,20 @@ def take_rows(data: Rows, index: Tensor | slice) -> Rows:
 def blocks(count: int, size: int) -> Iterator[slice]:
     """Slices of at most ``size`` that cover ``count`` rows; one empty slice if there are none."""
     return (slice(start, start + size) for start in range(0, max(count, 1), size))
+
+
+def collect(parts: Iterable[Sequence[Tensor]], rows: int) -> list[Tensor]:
+    """Join each block's tensors as they come. Kept apart, they would pin gigabytes of the heap."""
+    wholes: list[Tensor] = []
+    start = 0
+    for part in parts:
+        if len(part[0]) == rows:
+            return list(part)
+        wholes = wholes or [block.new_empty(rows, *block.shape[1:]) for block in part]
+        for whole, block in zip(wholes, part, strict=True):
+            whole[start : start + len(block)] = block
+        start += len(part[0])
+    return wholes
 
 
 def spare(tensor: Tensor) -> Tensor | None:

@@ -218,7 +218,7 @@ class FNPEstimator(Estimator):
             )
         return X if hasattr(X, "iloc") or not hasattr(X, "columns") else np.asarray(X)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _over_rows(self, X: Any, work: Callable[[Tensor, np.ndarray], Any]) -> list[Any]:
         """``work(x, positions)`` in blocks, with its tensors joined in order."""
         check_is_fitted(self)

@@ -38,8 +38,10 @@ class FNPRegressor(NumericTargets, FNPEstimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean of y, and if asked its standard deviation."""
+        if not return_std:
+            return self._values(*self._summarise(X, lambda f: [f.distribution.mean]))
         mean, std = self._summarise(X, lambda f: ((d := f.distribution).mean, d.stddev))
-        return (self._values(mean), self._spreads(std)) if return_std else self._values(mean)
+        return self._values(mean), self._spreads(std)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval that holds each target with probability ``level``."""

@@ -19,7 +19,7 @@ from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean
 from pyroflow.geometry.support import OnManifold
 from pyroflow.modes import evaluating, is_predicting
-from pyroflow.rows import blocks
+from pyroflow.rows import blocks, collect
 
 if TYPE_CHECKING:
     from pyroflow.flows.flow import Flow
@@ -168,14 +168,16 @@ class FlowDistribution(TorchDistribution):
         """``function(y, embedding)`` on blocks of rows, which are smaller at a higher ``cost``."""
         batch_shape, rows = y.shape[:-1], y.reshape(-1, y.shape[-1])
         contexts, index = self._contexts(batch_shape)
-        results = []
+
+        def solve(part: slice) -> Any:
+            embedding = self.flow.embed(None) if contexts is None else None
+            if contexts is not None and len(rows):
+                embedding = self._embed_each_once(contexts, index[part])
+            return function(rows[part], embedding)
+
+        parts = blocks(len(rows), max(32, BLOCK_ROWS // max(1, cost)))
         with evaluating(self.flow):  # dropout would give each evaluation another ODE
-            for part in blocks(len(rows), max(32, BLOCK_ROWS // max(1, cost))):
-                embedding = self.flow.embed(None) if contexts is None else None
-                if contexts is not None and len(rows):
-                    embedding = self._embed_each_once(contexts, index[part])
-                results.append(function(rows[part], embedding))
-        joined = (torch.cat(parts) for parts in zip(*results, strict=True))
+            joined = collect(map(solve, parts), len(rows))
         return [result.reshape((*batch_shape, *result.shape[1:])) for result in joined]
 
     def _contexts(self, batch_shape: torch.Size) -> tuple[Tensor | None, Any]:

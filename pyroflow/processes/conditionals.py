@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from pyroflow.modes import evaluating, is_predicting
 from pyroflow.nn.standardizer import Standardizer
+from pyroflow.rows import collect
 
 
 def try_out(name: str, conditional: nn.Module, context: int, parts: str) -> Distribution:
@@ -69,18 +70,13 @@ def can_concatenate(distribution: Any) -> bool:
     return type(distribution) in (dist.Normal, dist.StudentT)
 
 
-def concatenate(parts: Iterator[Any], rows: int) -> Any:
-    """One distribution over ``rows`` from blocks of them, of which only one is held at a time."""
-    whole, start = {}, 0
-    for part in parts:
-        entries = getattr(part, "base_dist", part)
-        for name in entries.arg_constraints:
-            value = getattr(entries, name)
-            if name not in whole:
-                whole[name] = value.new_empty(rows, *value.shape[1:])
-            whole[name][start : start + len(value)] = value
-        start += part.batch_shape[0]
-    return type(entries)(**whole, validate_args=False).to_event(len(part.event_shape))
+def concatenate(like: Any, parts: Iterator[Any], rows: int) -> Any:
+    """One distribution over ``rows``, from blocks of them that are each ``like`` this one."""
+    kind = type(getattr(like, "base_dist", like))
+    entries = (getattr(part, "base_dist", part) for part in parts)
+    wholes = collect(([getattr(e, name) for name in kind.arg_constraints] for e in entries), rows)
+    named = dict(zip(kind.arg_constraints, wholes, strict=True))
+    return kind(**named, validate_args=False).to_event(len(like.event_shape))
 
 
 def centre(distribution: Any) -> Tensor:

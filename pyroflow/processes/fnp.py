@@ -22,7 +22,7 @@ from pyroflow.processes.conditionals import (
 )
 from pyroflow.processes.functional import FunctionalProcess
 from pyroflow.processes.process import Parents
-from pyroflow.rows import Rows, as_tensors, count_rows
+from pyroflow.rows import Rows, as_tensors, collect, count_rows
 
 
 class FNP(Module):
@@ -124,21 +124,20 @@ class FNP(Module):
         self.register()
         drawn = self.process.draw_in_blocks(x, num_samples, generator)
         with predicting():
-            first = next(drawn)
+            first, rows = next(drawn), count_rows("x", as_tensors("x", x))
             components = self._likelihood(*first)
             parts = itertools.chain([components], itertools.starmap(self._likelihood, drawn))
             if isinstance(components, dist.Categorical):
-                logits = torch.cat([part.logits.logsumexp(-2) for part in parts])
+                logits = collect(([part.logits.logsumexp(-2)] for part in parts), rows)[0]
                 return dist.Categorical(logits=logits, validate_args=None if len(logits) else False)
             if isinstance(components, dist.Bernoulli):
-                return dist.Bernoulli(torch.cat([part.probs.mean(-1) for part in parts]))
-            rows = count_rows("x", as_tensors("x", x))
+                return dist.Bernoulli(collect(([part.probs.mean(-1)] for part in parts), rows)[0])
             check_size("num_samples", num_samples, rows * self.target_shape.numel())
             if can_concatenate(components):
-                components = concatenate(parts, rows)
+                components = concatenate(components, parts, rows)
             else:
                 check_size("num_samples", num_samples, rows * first[1].shape[-1])
-                components = self._likelihood(*map(torch.cat, zip(first, *drawn, strict=True)))
+                components = self._likelihood(*collect(itertools.chain([first], drawn), rows))
         equal = self.process.log_bandwidth.new_zeros(num_samples)
         weights = dist.Categorical(logits=equal).expand(components.batch_shape[:-1])
         return dist.MixtureSameFamily(weights, components)

@@ -15,7 +15,7 @@ from pyroflow.processes import graphs
 from pyroflow.processes.distributions import DiagonalNormal, parents_average
 from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, ReferenceProcess
 from pyroflow.processes.reference import StoredRows, as_labels
-from pyroflow.rows import Rows, as_tensors, blocks, count_rows, take_rows
+from pyroflow.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 
 BLOCK_DRAWS = 2**15
 
@@ -138,9 +138,9 @@ class FunctionalProcess(ReferenceProcess):
         All rows share their noise, so a row's draws do not depend on the rows beside it. They
         are that row's marginal; for joint draws over rows use ``Predictive``.
         """
-        each = count_rows("x", as_tensors("x", x)) * (self.u_features + self.z_features)
-        check_size("num_samples", num_samples, each)
-        u, z = map(torch.cat, zip(*self.draw_in_blocks(x, num_samples, generator), strict=True))
+        rows = count_rows("x", as_tensors("x", x))
+        check_size("num_samples", num_samples, rows * (self.u_features + self.z_features))
+        u, z = collect(self.draw_in_blocks(x, num_samples, generator), rows)
         return u, z
 
     @torch.no_grad()

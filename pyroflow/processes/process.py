@@ -16,9 +16,9 @@ from pyroflow.nn.images import laid_out_for
 from pyroflow.processes import graphs
 from pyroflow.processes.distributions import DiagonalNormal, Edges
 from pyroflow.processes.free_bits import KLWeight
-from pyroflow.processes.reference import ReferenceCache, StoredRows
+from pyroflow.processes.reference import ReferenceCache, StoredRows, tensors_of
 from pyroflow.processes.step import Step
-from pyroflow.rows import Rows, blocks, count_rows, map_rows, take_rows
+from pyroflow.rows import Rows, blocks, collect, count_rows, map_rows, take_rows
 
 BLOCK_ROWS = 1024
 BLOCK_ENTRIES = 2**20
@@ -102,12 +102,12 @@ class ReferenceProcess(Module):
         self.register()
         self.check_k(k)
         reference, leaves = self._encode_for_prediction(self._conform(x))
-        found = [
+        found = (
             # Only the overflow of a row that is far from everything gives NaN.
             self._parent_log_probs(reference, take_rows(leaves, part)).nan_to_num(-1e30).topk(k)
             for part in blocks(len(leaves.u), max(1, BLOCK_ENTRIES // reference.u.numel()))
-        ]
-        log_probabilities, indices = map(torch.cat, zip(*found, strict=True))
+        )
+        log_probabilities, indices = collect(found, len(leaves.u))
         return Parents(indices, log_probabilities.exp())
 
     @torch.no_grad()
@@ -222,16 +222,15 @@ class ReferenceProcess(Module):
     def _encoded_reference(self) -> Tensor:
         if torch.is_grad_enabled():
             return self._encode_in_blocks(self.reference.rows)
-        parts = self.encoder, self.posterior, self.reference
-        sources = [tensor for part in parts for tensor in (*part.parameters(), *part.buffers())]
+        sources = tensors_of(self.encoder, self.posterior, self.reference)
         if (encoded := self._cache.get(sources)) is None:
             encoded = self._encode_in_blocks(self.reference.rows)
             self._cache.put(sources, encoded)
         return encoded
 
     def _encode_in_blocks(self, x: Rows) -> Tensor:
-        parts = blocks(count_rows("x", x), BLOCK_ROWS)
-        return torch.cat([self._encode(take_rows(x, part)) for part in parts])
+        parts = blocks(rows := count_rows("x", x), BLOCK_ROWS)
+        return collect(([self._encode(take_rows(x, part))] for part in parts), rows)[0]
 
     def _encode(self, x: Rows) -> Tensor:
         encoded = self.posterior(self._features(x))

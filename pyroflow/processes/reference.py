@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from pyroflow.checks import check_count, check_finite, checks_values
@@ -164,6 +164,13 @@ class ReferenceCache:
 
     def __getstate__(self) -> dict[str, None]:
         return {"entry": None}
+
+
+def tensors_of(*modules: nn.Module) -> list[Tensor]:
+    """Their weights and buffers, in one walk."""
+    layers = (layer for module in modules for layer in module.modules())
+    held = (t for layer in layers for t in (*layer._parameters.values(), *layer._buffers.values()))
+    return [tensor for tensor in held if tensor is not None]
 
 
 def _same(old: Tensor, new: Tensor) -> bool:

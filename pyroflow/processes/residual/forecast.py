@@ -68,6 +68,8 @@ class Forecast(NamedTuple):
     @staticmethod
     def average(forecasts: Sequence["Forecast"]) -> "Forecast":
         """The equal mixture of several forecasts for the same rows."""
+        if len(forecasts) == 1:
+            return forecasts[0]
         outcomes, *parts = zip(*forecasts, strict=True)
         log_weights, parameters, log_orphan, fallback = (torch.cat(part, 1) for part in parts)
         share = -math.log(len(forecasts))

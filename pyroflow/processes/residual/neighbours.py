@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyroflow.rows import blocks
+from pyroflow.rows import blocks, collect
 
 BLOCK_ENTRIES = 2**21
 _SURVEY_RANK = 20
@@ -19,21 +19,28 @@ class Neighbours(NamedTuple):
     squares: Tensor
 
 
-def nearest(u: Tensor, u_reference: Tensor, k: int) -> Neighbours:
+def nearest(u: Tensor, u_reference: Tensor, k: int, offset: Tensor | None = None) -> Neighbours:
     """Search ``(R, U)`` for the ``k`` nearest to each of ``(N, U)``, in bounded memory.
+
+    Repeated searches can pass ``offset``, from :func:`search_offset`.
 
     >>> nearest(torch.tensor([[2.0]]), torch.tensor([[0.0], [5.0], [3.0]]), 2)
     Neighbours(indices=tensor([[2, 0]]), squares=tensor([[1., 4.]]))
     """
     count = len(u_reference)
-    # The ramp settles ties between duplicates in the same way, however the product is rounded.
-    offset = u_reference.square().sum(-1) + 1e-12 * torch.arange(count, device=u.device).to(u)
-    found = [
+    offset = search_offset(u_reference) if offset is None else offset
+    found = (
         _smallest(torch.addmm(offset, u[part], u_reference.T, alpha=-2), min(k, count))
         for part in blocks(len(u), max(1, BLOCK_ENTRIES // count))
-    ]
-    partial, indices = map(torch.cat, zip(*found, strict=True))
+    )
+    partial, indices = collect(found, len(u))
     return Neighbours(indices, (partial + u.square().sum(-1, keepdim=True)).clamp(min=0))
+
+
+def search_offset(u_reference: Tensor) -> Tensor:
+    """The references' squared norms, with a ramp that settles ties whatever the rounding."""
+    ramp = torch.arange(len(u_reference), dtype=u_reference.dtype, device=u_reference.device)
+    return u_reference.square().sum(-1) + 1e-12 * ramp
 
 
 def _smallest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from pyroflow.nn.images import laid_out_for
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
 from pyroflow.processes.process import BLOCK_ROWS, Connectivity, Parents
-from pyroflow.processes.reference import ReferenceCache, StoredRows, as_labels
+from pyroflow.processes.reference import ReferenceCache, StoredRows, as_labels, tensors_of
 from pyroflow.processes.residual import neighbours
 from pyroflow.processes.residual.calibration import Calibration, Trial
 from pyroflow.processes.residual.conditional import AnyConditional
@@ -29,7 +29,7 @@ from pyroflow.processes.residual.forecast import (
 )
 from pyroflow.processes.residual.outcome import Outcome
 from pyroflow.processes.step import Step
-from pyroflow.rows import Rows, as_tensors, blocks, count_rows, take_rows
+from pyroflow.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 
 SHARED_ENCODER_MEMBERS = 4
 _RISE_STEPS, _FADE_STEPS, _LEAST = 30, 300, 0.125
@@ -41,6 +41,7 @@ class _Index(NamedTuple):
     centre: Tensor
     scale: Tensor
     u: Tensor
+    offset: Tensor
     bandwidths: Tensor
     spacing: Tensor
     messages: Tensor | None
@@ -202,11 +203,7 @@ class ResidualFNP(Module):
     def encode(self, x: Rows) -> tuple[Tensor, Tensor]:
         """Each member's own parameters, before the parents are heard, and u before its scaling."""
         self.register()
-        x = self._conform(x)
-        with evaluating(self.encoder):
-            parts = [self._encode(take_rows(x, p)) for p in blocks(count_rows("x", x), BLOCK_ROWS)]
-        own, raw = map(torch.cat, zip(*parts, strict=True))
-        return own, raw
+        return self._encode_in_blocks(x)
 
     def set_reference(
         self, reference_x: Rows, reference_y: Rows | None = None, weight: Rows | None = None
@@ -267,25 +264,27 @@ class ResidualFNP(Module):
         return own, Graph(found.indices, -found.squares / bandwidths[:, None], found.squares)
 
     def _search(self, x: Rows) -> tuple[Tensor, Graph]:
-        index, (own, raw) = self._index(), self.encode(x)
+        index, (own, raw) = self._index(), self._encode_in_blocks(x)
         u = (raw - index.centre) / index.scale
-        indices, squares = neighbours.nearest(u, index.u, self.neighbours)
+        indices, squares = neighbours.nearest(u, index.u, self.neighbours, index.offset)
         log_probs = -squares / (index.bandwidths[indices[:, :1]] * self.calibration.reach)
         distances, weights = squares.sqrt() / index.spacing, self.reference_weight[indices]
         return own, Graph(indices, log_probs, distances, weights, index.messages)
 
+    @torch.inference_mode(False)  # or calibration could not use what is cached here
     @torch.no_grad()
     def _index(self) -> _Index:
         self.register()
         parts = self.encoder, self.outcome, self.embedding, *filter(None, [self.labels])
-        sources = [tensor for part in parts for tensor in (*part.parameters(), *part.buffers())]
+        sources = tensors_of(*parts)
         if (index := self._cache.get(sources)) is None:
             own, raw = self.encode(self.reference.rows)
             centre, scale = self.embedding.units(raw)
             u, k = (raw - centre) / scale, self.neighbours
+            offset = neighbours.search_offset(u)
             messages = None if self.labels is None else self.outcome.messages(own, self.labels.rows)
             sizes = neighbours.reference_bandwidths(u, k), neighbours.spacing(u, k)
-            self._cache.put(sources, index := _Index(centre, scale, u, *sizes, messages))
+            self._cache.put(sources, index := _Index(centre, scale, u, offset, *sizes, messages))
         return index
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -294,6 +293,12 @@ class ResidualFNP(Module):
             self.register()
             self.reference_weight = self.reference_weight.new_ones(len(saved))
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _encode_in_blocks(self, x: Rows) -> tuple[Tensor, Tensor]:
+        parts = blocks(rows := count_rows("x", x := self._conform(x)), BLOCK_ROWS)
+        with evaluating(self.encoder):
+            own, raw = collect((self._encode(take_rows(x, part)) for part in parts), rows)
+        return own, raw
 
     def _encode(self, x: Rows) -> tuple[Tensor, Tensor]:
         features = self.encoder(laid_out_for(self.encoder, x))
