@@ -165,12 +165,13 @@ class FunctionalProcess(ReferenceProcess):
         for rows in blocks(count_rows("x", x), max(1, BLOCK_DRAWS // num_samples)):
             with evaluating(self.encoder):
                 leaves = self._encode_leaves(take_rows(x, rows))
-            u, averages = DiagonalNormal(leaves.u).shift(u_noise), []
+            u = DiagonalNormal(leaves.u).shift(u_noise)
+            z = u.new_empty(*u.shape[:2], self.z_features)
             for draws in blocks(num_samples, max(1, BLOCK_ENTRIES // max(1, u.shape[1] * count))):
                 log_p = graphs.log_kernel(u[draws], u_reference[draws], bandwidth)
                 edges = graphs.hard_edges_(log_p, uniform[draws])
-                averages.append(parents_average(edges, messages).shift(z_noise[draws]))
-            yield u.transpose(0, 1), torch.cat(averages).transpose(0, 1)
+                z[draws] = parents_average(edges, messages).shift(z_noise[draws])
+            yield u.transpose(0, 1), z.transpose(0, 1)
 
     def set_reference(self, reference_x: Rows, reference_y: Rows | None = None) -> None:
         """Replace the references, and keep the weights."""
