@@ -12,6 +12,7 @@ import resource
 import subprocess
 import sys
 
+import dateutil.tz
 import joblib
 import kinds
 import numpy as np
@@ -313,7 +314,7 @@ def test_what_cannot_be_saved_is_refused(path):
         pf.save(pipeline, path)
     with pytest.raises(TypeError, match=r"cannot keep <Column\.a"):
         pf.save(pipeline[0], path)
-    day = pd.date_range("2020", periods=40, tz="dateutil/Europe/Paris")
+    day = pd.date_range("2020", periods=40, tz=dateutil.tz.tzutc())
     with pytest.raises(TypeError, match="time zone"):
         pf.save(pf.FPAutoencoder(max_steps=1).fit(pd.DataFrame({"day": day})), path)
     assert not os.listdir(path.parent)
