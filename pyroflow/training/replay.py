@@ -19,7 +19,7 @@ MAX_SHAPES = 8
 _KNOWN = "torch.", "pyro.", "pyroflow."
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _CONTENTS = {"_parameters", "_buffers", "_modules", "_model", *_HOOKS}
-_PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device, weakref.ref
+_PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device
 
 
 @dataclass
@@ -131,7 +131,7 @@ def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
             (id(value), value.layout == torch.strided and value.data_ptr(), value.requires_grad)
         )
         return not (value._backward_hooks or value._post_accumulate_grad_hooks)
-    if id(value) in seen:
+    if id(value) in seen or isinstance(value, weakref.ref):  # as transforms cache their inverses
         return True
     seen.add(id(value))
     if isinstance(value, type):
