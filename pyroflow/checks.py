@@ -9,6 +9,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from pyroflow.scopes import setting
+
 MAX_DRAWN_VALUES = 10**9
 
 _TRUSTING = ContextVar("trusting", default=False)
@@ -17,11 +19,8 @@ _TRUSTING = ContextVar("trusting", default=False)
 @contextmanager
 def trusting() -> Iterator[None]:
     """Skip the checks that read a tensor's values, for rows that have passed them before."""
-    token = _TRUSTING.set(True)
-    try:
+    with setting(_TRUSTING, True):
         yield
-    finally:
-        _TRUSTING.reset(token)
 
 
 def checks_values() -> bool:

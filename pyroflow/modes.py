@@ -10,6 +10,8 @@ from pyro import poutine
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from pyroflow.scopes import setting
+
 _PREDICTING = ContextVar("predicting", default=False)
 _DRAWING = threading.RLock()
 
@@ -21,11 +23,8 @@ def predicting(enabled: bool = True) -> Iterator[None]:
     ``Predictive``, :func:`~pyroflow.log_likelihood` and :func:`~pyroflow.to_arviz` imply it.
     Use it when you trace and replay a program by hand.
     """
-    token = _PREDICTING.set(enabled or _PREDICTING.get())
-    try:
+    with setting(_PREDICTING, enabled or _PREDICTING.get()):
         yield
-    finally:
-        _PREDICTING.reset(token)
 
 
 def is_predicting() -> bool:

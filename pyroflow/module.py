@@ -14,6 +14,7 @@ from pyro.nn import PyroModule
 from pyro.poutine.runtime import am_i_wrapped
 from torch import nn
 
+from pyroflow.scopes import setting
 from pyroflow.store import Entries
 
 P = ParamSpec("P")
@@ -26,11 +27,8 @@ _REGISTERED: ContextVar[Container[nn.Module]] = ContextVar("registered", default
 @contextmanager
 def registered(modules: Container[nn.Module]) -> Iterator[None]:
     """The caller has the weights of ``modules``, so they need not tell Pyro again."""
-    token = _REGISTERED.set(modules)
-    try:
+    with setting(_REGISTERED, modules):
         yield
-    finally:
-        _REGISTERED.reset(token)
 
 
 class HoldsData(nn.Module):

@@ -134,8 +134,8 @@ def fit(
 
 def _identity(program: Program, batches: Batches, schedule: Schedule) -> dict[str, Any]:
     """What makes two runs the same run, for a checkpoint or for another process."""
-    layers = {layer: None for module in program.modules for layer in module.modules()}
-    rows = [part for layer in layers if isinstance(layer, HoldsData) for part in layer.buffers()]
+    holders = (layer for layer in program.layers if isinstance(layer, HoldsData))
+    rows = [part for layer in holders for part in layer.buffers()]
     found: list[Any] = []
     settings(program.modules, found, set())
     own = batches.loader is not None and schedule.shard[1] > 1 and not batches.sharded
@@ -155,9 +155,8 @@ def _is_our_class(part: object) -> bool:
 
 
 def _check_no_row_is_a_reference(program: Program, batches: Batches) -> None:
-    layers = dict.fromkeys(layer for module in program.modules for layer in module.modules())
     if batches.loader is None and not batches.mapped:
-        for layer in layers:
+        for layer in program.layers:
             if isinstance(layer, ReferenceProcess):
                 layer.reference.check_apart_from(batches.data)
 

@@ -50,6 +50,11 @@ class Program:
         return as_tensors(name, data, None if like is None else like.dtype)
 
     @property
+    def layers(self) -> list[nn.Module]:
+        """The modules and all inside them, each once."""
+        return [*dict.fromkeys(layer for module in self.modules for layer in module.modules())]
+
+    @property
     def device(self) -> torch.device | None:
         like = self._some_weight()
         return self.given_device if like is None else like.device

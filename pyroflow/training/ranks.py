@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from pyroflow.scopes import setting
+
 T = TypeVar("T")
 
 _ALONE = ContextVar("alone", default=False)
@@ -17,11 +19,8 @@ _ALONE = ContextVar("alone", default=False)
 @contextmanager
 def alone() -> Iterator[None]:
     """Under ``torchrun``, let this process :func:`fit` a model of its own."""
-    token = _ALONE.set(True)
-    try:
+    with setting(_ALONE, True):
         yield
-    finally:
-        _ALONE.reset(token)
 
 
 class Ranks:

@@ -69,12 +69,8 @@ class Replayer:
                     attempt.give_up()
                 return result
             result = attempt.run(*tensors)
-        except (
-            Diverged,
-            RuntimeError,
-            IndexError,
-            TypeError,
-        ):  # if the fault is real, the step raises it
+        except (Diverged, RuntimeError, IndexError, TypeError):
+            # If the fault is real, the ordinary step raises it.
             attempt.give_up()
             rewind()
             return self.step(batch)

@@ -155,7 +155,7 @@ class Weights:
         self._add(found)
 
     def _add(self, found: dict[Tensor, Any]) -> None:
-        for layer in (layer for module in self.program.modules for layer in module.modules()):
+        for layer in self.program.layers:
             if isinstance(layer, MemberLinear) and layer.orthogonal and layer.weight in found:
                 found[layer.weight] = self.muon
         for weight, optimizer in found.items():
