@@ -137,7 +137,10 @@ class _Recorder(TorchDispatchMode):
             elif (name := _name_of(node.target)) in _METHODS and isinstance(node.args[0], fx.Node):
                 node.op, node.target = "call_method", name
         memory = [tensor.detach() for tensor in self.held]
-        run = functools.partial(fx.GraphModule({}, self.graph).forward, memory)
+        # A GraphModule would keep every recording's source for as long as the process lives.
+        code = self.graph.python_code("self")
+        exec(code.src, names := dict(code.globals))
+        run = functools.partial(names["forward"], None, memory)
         return torch.inference_mode()(run)
 
 
