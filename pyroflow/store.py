@@ -64,9 +64,14 @@ class Entries:
     def release(self) -> None:
         """Remove the module's tensors from the store, under whichever names they have."""
         entered = {id(entry) for _, entry in self._held.values()}
-        stored = list(pyro.get_param_store().named_parameters())
+        stored = snapshot().items()
         forget(key for key, tensor in stored if id(tensor) in entered or key.startswith(self.scope))
         self._held.clear()
+
+
+def snapshot() -> dict[str, Tensor]:
+    """The entries, to loop over: a module that is collected meanwhile takes its own away."""
+    return pyro.get_param_store()._params.copy()
 
 
 def forget(keys: Iterable[str]) -> None:

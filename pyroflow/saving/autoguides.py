@@ -4,7 +4,6 @@ import itertools
 import weakref
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
@@ -66,7 +65,7 @@ def _take_free_name(guide: Any) -> None:
     """Or it would share its weights with an earlier guide of its class."""
     base = guide._pyro_name or type(guide).__name__
     for name in itertools.chain([base], (f"{base}_{number}" for number in itertools.count(1))):
-        if name not in _TAKEN and not any(k.startswith(name + ".") for k in pyro.get_param_store()):
+        if name not in _TAKEN and not any(k.startswith(name + ".") for k in store.snapshot()):
             guide._pyro_name, _TAKEN[name] = name, guide
             return
 

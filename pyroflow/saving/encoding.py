@@ -21,7 +21,7 @@ from pyroflow.geometry.manifold import Manifold
 from pyroflow.reach import REGISTERED, Reach
 from pyroflow.saving import autoguides, classes
 from pyroflow.saving.values import KINDS
-from pyroflow.store import DIVIDER, PREFIX
+from pyroflow.store import DIVIDER, PREFIX, snapshot
 
 _KEPT = {*REGISTERED, "training", "_non_persistent_buffers_set"}
 _PLAIN = types.NoneType, bool, int, float, str
@@ -64,7 +64,7 @@ class Encoder:
         self.root, self.uses_store = root, False
         self.tree = {"root": self.encode(root), "entries": self.entries, "store": {}}
         store = pyro.get_param_store()
-        for name, value in store.named_parameters() if self.uses_store else ():
+        for name, value in snapshot().items() if self.uses_store else ():
             # A layer's weights go with the layer, which may belong to another model.
             ours = (
                 id(value) in self.known if DIVIDER in name else not isinstance(value, nn.Parameter)
