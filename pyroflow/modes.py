@@ -1,8 +1,8 @@
-"""The modes that a program runs in: training or predicting, watched, or seeded."""
+"""The modes that a program runs in: fitting or predicting, watched, or seeded."""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
@@ -13,7 +13,19 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from pyroflow.scopes import setting
 
 _PREDICTING = ContextVar("predicting", default=False)
-_DRAWING = threading.RLock()
+
+# Pyro's handler stack and torch's generator are global, so threads that need either take turns.
+TURN = threading.RLock()
+
+
+@contextmanager
+def fitting() -> Iterator[None]:
+    """This thread's turn, with gradients and full precision whatever the caller has switched on."""
+    with TURN, torch.inference_mode(False), torch.enable_grad(), ExitStack() as precision:
+        # Autocast would keep its casts of the first step's weights for the whole run.
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            precision.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 @contextmanager
@@ -45,20 +57,33 @@ def evaluating(*modules: nn.Module) -> Iterator[None]:
             layer.training = True
 
 
+def global_generators() -> list[torch.Generator]:
+    """The CPU's, and those of the GPUs in use. Asking for any other would start its driver."""
+    apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    gpus = *torch.cuda.default_generators, *torch.xpu.default_generators, *apple
+    return [torch.default_generator, *gpus]
+
+
 @contextmanager
-def seeded(generator: torch.Generator | None) -> Iterator[None]:
+def forked(seed: int | None = None) -> Iterator[None]:
+    """Draw from ``seed``, or on from the global generators, and leave those as they were."""
+    with TURN:
+        states = {generator: generator.get_state() for generator in global_generators()}
+        try:
+            if seed is not None:
+                for generator in states:
+                    generator.manual_seed(seed)
+            yield
+        finally:
+            for generator, state in states.items():
+                generator.set_state(state)
+
+
+def seeded(generator: torch.Generator | None) -> AbstractContextManager[None]:
     """Let ``generator`` decide the draws of distributions, which only know torch's global one."""
     if generator is None:
-        yield
-        return
-    with _DRAWING, torch.random.fork_rng():
-        torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
-        yield
-
-
-def repeatable() -> AbstractContextManager[None]:
-    """The same draws each time, with the caller's generator left as it was."""
-    return seeded(torch.Generator().manual_seed(0))
+        return nullcontext()
+    return forked(int(torch.randint(2**62, (), generator=generator)))
 
 
 @contextmanager

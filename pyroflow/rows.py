@@ -13,10 +13,6 @@ Rows: TypeAlias = Any
 
 _COLUMNS = "column_names"  # a table's names travel with its tensor
 
-# glibc hands freed blocks back to the system, and faults them in again, until it has seen a large
-# one freed. That costs a third of a step. This block is never touched, so it takes no memory.
-torch.empty(2**25 - 2**20, dtype=torch.uint8, device="cpu")
-
 
 def as_plain(data: Any) -> Any:
     """A tensor or masked array as a plain array, with NaN for what is masked; all else as it is."""

@@ -18,6 +18,7 @@ from pyroflow.diagnostics.subjects import Moments
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.solver import Solver, SolverError
 from pyroflow.inference.importance import MAX_PARETO_K, pareto_k
+from pyroflow.modes import forked
 from pyroflow.processes.process import Connectivity
 
 LEVELS = 0.5, 0.8, 0.9, 0.95
@@ -205,7 +206,7 @@ def solver(flows: list[FlowDistribution]) -> Check:
             context = context.double()
         x = ours.sample((math.ceil(32 / ours.batch_shape.numel()),))
         try:
-            with torch.random.fork_rng():  # a stochastic trace then takes the same probes
+            with forked():  # a stochastic trace then takes the same probes
                 found = ours.log_prob(x)
             change = found - FlowDistribution(fine, context).log_prob(x.double())
             worst = max(worst, float(change.abs().mean()))

@@ -14,7 +14,7 @@ from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.flow import Flow
 from pyroflow.geometry.compact import Sphere, Torus
 from pyroflow.geometry.manifold import Euclidean
-from pyroflow.modes import repeatable
+from pyroflow.modes import forked
 
 _STEP = 0.02
 
@@ -35,7 +35,7 @@ def plot_field(flow: Any, t: float = 0.5, ax: Axes | None = None) -> Axes:
 def plot_paths(flow: Any, count: int = 150, ax: Axes | None = None) -> Axes:
     """Draw ``count`` paths from noise to data: in the plane, or for one dimension against time."""
     d, ax, times = _flat(flow, 1, 2), one_axes(ax, (4, 4)), torch.linspace(0, 1, 21)
-    with repeatable():
+    with forked(0):
         paths = d.trajectory(times.tolist(), (count,)).reshape(len(times), count, -1).cpu()
     if paths.shape[-1] == 1:
         paths = torch.cat([times[:, None, None].expand_as(paths), paths], -1)
@@ -114,7 +114,7 @@ def _flat(flow: Any, *sizes: int) -> FlowDistribution:
 
 def _extent(source: Any) -> list[tuple[float, float]]:
     """For each dimension, a range that holds nearly all draws."""
-    with repeatable():
+    with forked(0):
         draws = source.sample(500, 0) if hasattr(source, "score_samples") else source.sample((500,))
     low, high = np.quantile(torch.as_tensor(draws).reshape(500, -1).cpu(), [0.004, 0.996], axis=0)
     return list(zip(low - (high - low) / 10, high + (high - low) / 10, strict=True))

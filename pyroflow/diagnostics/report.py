@@ -20,7 +20,7 @@ from pyroflow.diagnostics.checks import Check
 from pyroflow.diagnostics.subjects import Subject
 from pyroflow.inference.likelihood import warn_if_rising
 from pyroflow.inference.predictive import Site
-from pyroflow.modes import repeatable
+from pyroflow.modes import forked
 
 MIN_ROWS, CHECKED_ROWS = 20, 1000
 CHECKED_ENTRIES = 2**24
@@ -80,7 +80,7 @@ def diagnose(
         **options: As for :func:`~pyroflow.to_arviz`.
     """
     check_count("num_samples", num_samples, 30)
-    with repeatable(), torch.no_grad():
+    with forked(0), torch.no_grad():
         whole = Subject.of(fitted, X, y, **options)
         example = whole.some(2).replicates(1).values()
         size = num_samples * sum(site.draws[0, 0].size for site in example)
@@ -133,7 +133,7 @@ def compare(
         if hasattr(model, "__array__"):
             scores[name] = _given_scores(name, model, X)
             continue
-        with repeatable():
+        with forked(0):
             subject = Subject.of(model, X, y, **options)
             scores[name] = subject.log_density(num_samples)
         warn_if_rising(f"The scores of {name!r}", subject.rise, num_samples)

@@ -11,6 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from pyroflow.checks import check_count
+from pyroflow.modes import fitting, forked
 from pyroflow.rows import as_plain
 from pyroflow.training.ranks import alone
 
@@ -30,8 +31,8 @@ class Estimator(BaseEstimator):
         try:
             if self.max_steps is not None:
                 check_count("max_steps", self.max_steps)
-            with torch.random.fork_rng(), torch.enable_grad(), alone():
-                torch.manual_seed(self._seed())
+            torch.empty(0, device=self.device)  # a GPU has a generator only once it is in use
+            with fitting(), forked(self._seed()), alone():
                 yield
         except BaseException:
             for name in [name for name in vars(self) if name.endswith("_")]:

@@ -16,6 +16,7 @@ from pyroflow.estimators.inputs import Columns, Converted, Images, Inputs, take
 from pyroflow.estimators.tables import checked_table
 from pyroflow.inference import defaults
 from pyroflow.inference.defaults import Examples, Plan, Split
+from pyroflow.modes import forked
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.rows import row_keys
@@ -76,7 +77,7 @@ class FNPEstimator(Estimator):
             if earlier and self._continues(earlier):
                 self.__dict__.update(earlier)
                 data = self._examples(X, y, weight)
-                with torch.random.fork_rng():  # so that a fresh start is that of a new estimator
+                with forked():  # so that a fresh start is that of a new estimator
                     folds, keys = self._folds(data, groups, given, self.start_)
             if not (warm := bool(folds)):
                 self.__dict__.update(learned)

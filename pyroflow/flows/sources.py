@@ -8,6 +8,7 @@ from torch.distributions import Distribution, Independent
 
 from pyroflow.checks import check_finite, checks_values
 from pyroflow.geometry.manifold import Manifold
+from pyroflow.modes import forked
 from pyroflow.module import HoldsData
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.rows import as_tensors
@@ -56,8 +57,7 @@ class _DistributionSource(Source):
             )
         batch_shape = space.shape[: len(space.shape) - len(distribution.event_shape)]
         self.distribution = Independent(distribution.expand(batch_shape), len(batch_shape))
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
+        with forked(0):
             draws = self.distribution.sample((1024,))
         check_points("source", draws, space)
         if (space.project(draws.reshape(1024, -1)) - draws.reshape(1024, -1)).abs().max() > 0.1:

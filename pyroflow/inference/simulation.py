@@ -16,7 +16,7 @@ from torch.distributions import biject_to
 
 from pyroflow.inference.predictive import Redraw
 from pyroflow.inference.site_checks import are_exchangeable, check_sites, log_density
-from pyroflow.modes import evaluating_all
+from pyroflow.modes import evaluating_all, forked
 from pyroflow.rows import blocks
 from pyroflow.training.layout import is_data, sample_sites
 
@@ -77,8 +77,7 @@ class Simulator:
 
     def seeded_run(self, arguments: Any, seed: int, draws: int = 0) -> dict[str, Any]:
         """The sites of a simulation, always from the same noise."""
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
+        with forked(seed):
             return self.run(Redraw(is_data)(self.model), arguments, draws)
 
     def run(self, model: Callable[..., Any], arguments: Any, draws: int = 0) -> dict[str, Any]:
@@ -139,8 +138,7 @@ class Simulator:
     def _check_supports(self, sites: dict[str, Any]) -> None:
         vector = torch.cat([_unconstrain(sites[name]).flatten() for name in self.latents])
         assign = Assign(self, vector, as_guide=False)
-        with torch.random.fork_rng():
-            torch.manual_seed(1)
+        with forked(1):
             self.run(assign(self.model), self.arguments)
         for name in self.latents:
             if not _same(assign.values[name], sites[name]["value"]):

@@ -4,12 +4,12 @@ import itertools
 import weakref
 from typing import Any
 
-import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
 from torch import Tensor
 
 from pyroflow import store
+from pyroflow.modes import forked
 
 _PENDING = "_saved_values"
 _TAKEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -57,7 +57,7 @@ def defer(guide: Any, values: dict[str, Any] | None) -> None:
 def set_up_aside(guides: AutoGuideList, args: Any, kwargs: Any) -> None:
     """A hook. Setting up draws random numbers, which would change the first call's answers."""
     if guides.prototype_trace is None:
-        with torch.random.fork_rng():
+        with forked():
             guides._setup_prototype(*args, **kwargs)
 
 
@@ -73,7 +73,7 @@ def _take_free_name(guide: Any) -> None:
 def _fill(guide: Any, args: Any, kwargs: Any) -> None:
     if (values := vars(guide).pop(_PENDING, None)) is None:
         return
-    with torch.random.fork_rng(), poutine.block():
+    with forked(), poutine.block():
         guide(*args, **kwargs)
     own: dict[str, Tensor] = values_of(guide)["tensors"]
     ours, theirs = (

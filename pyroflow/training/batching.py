@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from operator import length_hint
 
-import torch
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
 
 from pyroflow.checks import check_count
+from pyroflow.modes import forked
 from pyroflow.rows import Rows
 from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import Layout, few_row_traces, quietly, sample_sites
@@ -50,7 +50,7 @@ def plan_epoch(program: Program, batches: Batches, batch_size: int | None) -> tu
     size = batch_size or DEFAULT_BATCH_SIZE
     steps = length_hint(loader) if loader is not None else math.ceil((rows or 0) / size)
     whole = rows if steps == 1 and not batches.sharded else None
-    with torch.random.fork_rng():
+    with forked():
         if (batch := next(batches.in_order(whole or 3), None)) is None:
             raise ValueError("data has no rows. Pass at least one.")
     if whole:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from pyroflow.archive import fingerprint
+from pyroflow.modes import global_generators
 from pyroflow.rows import Rows, as_tensors, blocks, count_rows, map_rows, named_tensors, take_rows
 from pyroflow.training.programs import Program
 
@@ -51,9 +52,9 @@ class Batches:
     def generators(self) -> list[torch.Generator]:
         """Those that decide the order of the rows and the program's noise."""
         own = [getattr(holder, "generator", None) for holder in (self.loader, self.sampler)]
-        if self.device is not None and self.device.type == "cuda":
-            own.append(torch.cuda.default_generators[self.device.index])
-        return [torch.default_generator, *(each for each in own if each is not None)]
+        used = (torch.device("cpu"), self.device)
+        shared = [each for each in global_generators() if each.device in used]
+        return [*shared, *(each for each in own if each is not None)]
 
     @property
     def fixed_rows(self) -> Rows | None:

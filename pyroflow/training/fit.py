@@ -11,6 +11,7 @@ import torch
 from pyroflow.archive import fingerprint
 from pyroflow.checks import check_count, check_positive
 from pyroflow.flows.matching import ExactDensities, matching
+from pyroflow.modes import fitting, forked
 from pyroflow.module import HoldsData
 from pyroflow.processes.process import ReferenceProcess
 from pyroflow.rows import Rows
@@ -31,6 +32,7 @@ MIN_DEFAULT_EPOCHS = 20
 VALIDATION_SAMPLES = 8
 
 
+@fitting()
 def fit(
     program: Any,
     data: Rows,
@@ -178,8 +180,7 @@ def _held_out_loss(program: Program, validation: Batches) -> Callable[[int], flo
     held_out = HeldOut(scored, validation)
 
     def loss(epoch: int) -> float:
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
+        with forked(0):
             scores = held_out.log_likelihood(VALIDATION_SAMPLES).scores
         if not math.isfinite(value := -scores.mean().item()):
             raise FloatingPointError(

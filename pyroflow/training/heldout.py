@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import MatchedFlow, innermost
-from pyroflow.modes import evaluating_all, predicting
+from pyroflow.modes import evaluating_all, forked, predicting
 from pyroflow.rows import Rows, blocks, count_rows
 from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import Layout, sample_sites
@@ -37,7 +37,7 @@ class HeldOut:
 
     def __init__(self, program: Program, batches: Batches) -> None:
         self.batches = batches
-        with predicting(), torch.random.fork_rng():  # a shuffling loader draws from the generator
+        with predicting(), forked():  # a shuffling loader draws from the generator
             self.layout = Layout.of(program.model, next(batches.in_order(3)))
         self.layout.check_rows_are_plated()
         self.program = program

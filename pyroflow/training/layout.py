@@ -14,7 +14,7 @@ from pyro.poutine.util import site_is_subsample
 
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost, with_flow_as
-from pyroflow.modes import evaluating_all
+from pyroflow.modes import evaluating_all, forked
 from pyroflow.rows import Rows, count_rows, take_rows
 from pyroflow.store import forget
 from pyroflow.training.programs import trace
@@ -103,7 +103,7 @@ def quietly() -> Iterator[None]:
     """Run a program only to look at it."""
     store = pyro.get_param_store()
     before = set(store)
-    with torch.random.fork_rng(), torch.no_grad(), poutine.block(), evaluating_all():
+    with forked(), torch.no_grad(), poutine.block(), evaluating_all():
         try:
             yield
         finally:

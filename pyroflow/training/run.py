@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyroflow.modes import forked
 from pyroflow.rows import Rows, count_rows
 from pyroflow.training.batching import Schedule
 from pyroflow.training.checkpoints import Keeper
@@ -98,8 +99,7 @@ class Run:
             yield
             return
         self.place.seed = ranks.gather(int(torch.randint(2**62, ())))[0]
-        with torch.random.fork_rng():
-            torch.manual_seed(self.place.seed - 1 - ranks.rank)
+        with forked(self.place.seed - 1 - ranks.rank):
             yield
 
     def _start(self) -> None:

@@ -49,7 +49,7 @@ class Weights:
         if not (self.average and loss.requires_grad):
             raise ValueError(
                 "The program has nothing to train. Call its flows and heads inside the model, "
-                "register other networks with pyro.module, and do not fit under torch.no_grad()."
+                "and register other networks with pyro.module."
             )
         try:
             loss.backward()
