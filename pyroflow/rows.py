@@ -1,6 +1,7 @@
 """Data as rows: a tensor, or tuples and dicts of tensors that share their first dimension."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,45 @@ Rows: TypeAlias = Any
 _COLUMNS = "column_names"  # a table's names travel with its tensor
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """A memory map or SciPy CSR matrix. Only the rows that are taken become a tensor."""
+
+    source: Any
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.source.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Tensor | slice) -> Tensor:
+        return as_tensors("rows", self.source[as_plain(index)], self.dtype).to(self.dtype)
+
+
+def deferring(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
+    """:func:`as_tensors`, but memory maps and sparse matrices become :class:`Deferred`."""
+
+    def defer(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.layout != torch.strided and value.dim() == 2:
+            from scipy.sparse import csr_array  # torch cannot take rows of its own CSR
+
+            value = value.to_sparse_csr()
+            parts = value.values(), value.col_indices(), value.crow_indices()
+            like, value = value.values(), csr_array((*map(as_plain, parts),), value.shape)
+        elif hasattr(value, "tocsr"):
+            like = (value := value.tocsr()).data
+        elif isinstance(value, np.memmap) and value.ndim:
+            like = value
+        else:
+            return value
+        return Deferred(value, as_tensors(name, like[:0], dtype).dtype)
+
+    return as_tensors(name, tree_map(defer, data), dtype)
+
+
 def as_plain(data: Any) -> Any:
     """A tensor or masked array as a plain array, with NaN for what is masked; all else as it is."""
     if isinstance(data, Tensor):
@@ -22,7 +62,7 @@ def as_plain(data: Any) -> Any:
 
 
 def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
-    """Turn arrays and DataFrames into tensors. Integers stay integers.
+    """Turn arrays, sparse matrices and DataFrames into dense tensors. Integers stay integers.
 
     Floats take ``dtype``. Without one, tensors keep theirs and arrays take torch's default.
 
@@ -32,8 +72,10 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
 
     def convert(path: Any, value: Any) -> Any:
         if isinstance(value, Tensor):
+            value = value if value.layout == torch.strided else value.to_dense()
             cast = dtype and value.is_floating_point() and value.dtype != dtype
             return _named_like(value, value.to(dtype)) if cast else value
+        value = value.toarray() if hasattr(value, "toarray") else value
         if not hasattr(value, "__array__") or np.isscalar(value):
             return value
         array = np.asarray(as_plain(value))
@@ -65,10 +107,17 @@ def named_tensors(name: str, data: Rows) -> Iterator[tuple[str, Tensor]]:
             yield name + keystr(path), value
 
 
+def row_counts(data: Rows, name: str = "data") -> dict[str, int]:
+    return {path: len(value) for path, value in named_tensors(name, data)}
+
+
+def dimension_sizes(data: Rows) -> set[int]:
+    return {size for _, value in named_tensors("", data) for size in value.shape}
+
+
 def count_rows(name: str, data: Rows) -> int:
     """The number of rows, which all tensors must agree on."""
-    counts = {path: len(value) for path, value in named_tensors(name, data)}
-    if not counts:
+    if not (counts := row_counts(data, name)):
         raise TypeError(f"{name} is a {type(data).__name__}. Pass a tensor or array of rows.")
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{path} has {count}" for path, count in counts.items())
@@ -90,9 +139,14 @@ def map_rows(function: Callable[..., Tensor], data: Rows, *others: Rows) -> Rows
 
 def take_rows(data: Rows, index: Tensor | slice) -> Rows:
     """The same rows of every tensor."""
-    if isinstance(index, Tensor) and index.dtype == torch.long and index.dim() == 1:  # it is faster
-        return map_rows(lambda value: value.index_select(0, index.to(value.device)), data)
-    return map_rows(lambda value: value[index], data)
+
+    def take(value: Any) -> Tensor:
+        listed = isinstance(index, Tensor) and index.dtype == torch.long and index.dim() == 1
+        if listed and isinstance(value, Tensor):  # it is faster
+            return value.index_select(0, index.to(value.device))  # type: ignore[union-attr]
+        return value[index]
+
+    return map_rows(take, data)
 
 
 def blocks(count: int, size: int) -> Iterator[slice]:
@@ -132,7 +186,7 @@ def _named_like(old: Tensor, new: Tensor) -> Tensor:
 
 
 def _has_rows(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
+    return isinstance(value, Tensor | Deferred) and len(value.shape) > 0
 
 
 def row_keys(rows: Tensor) -> Tensor:

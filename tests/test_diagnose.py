@@ -2,18 +2,21 @@
 
 import copy
 
+import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+import xarray
 from examples import GaussianField, small_fnp
 from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
 from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyroflow as pf
+from pyroflow.diagnostics import checks
 
 
 def observing(likelihood):
@@ -242,3 +245,103 @@ def test_simulation_calibration_fails_a_narrow_guide_and_one_that_returns_the_pr
     blind.density.base.colour.fill_(1)
     problems = pf.simulation_calibration(blind, 200, 20).problems
     assert problems == ["ranks of the joint density, distance from uniform"]
+
+
+@pytest.mark.parametrize("rows", [150, 1500])
+def test_no_figure_depends_on_the_order_of_the_rows(rows):
+    x = torch.randn(rows)
+    y = normal(x).sample()
+    shuffled, ranked = (
+        pf.diagnose(observing(normal), x[order], y[order], parallel=True)
+        for order in (torch.arange(rows), y.argsort())
+    )
+    assert not ranked.problems
+    assert ranked.table.value.tolist() == pytest.approx(shuffled.table.value.tolist(), rel=1e-9)
+    assert ranked.table.value["skill by CRPS"] == pytest.approx(1 - 0.5 / 4.25**0.5, abs=0.05)
+
+
+def test_sorted_rows_pass_in_a_program_that_needs_all_of_them_and_in_an_estimator():
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0, 10))
+        observing(lambda x: dist.Normal(slope * x, 0.5))(x, y)
+
+    def guide(x, y):
+        pyro.sample("slope", dist.Normal(2, 0.01))
+
+    x = torch.randn(1500)
+    y, order = normal(x).sample().sort()
+    x = x[order]
+    assert not pf.diagnose((model, guide), x, y, parallel=True).problems
+    estimator = pf.FlowRegressor(max_steps=1, random_state=0).fit(x[::3, None], y[::3])
+    ranked, turned = (
+        pf.diagnose(estimator, x[order, None], y[order], num_samples=50)
+        for order in (torch.arange(1, 1500, 6), torch.arange(1, 1500, 6).flip(0))
+    )
+    assert not ranked.problems
+    assert ranked.table.equals(turned.table)
+
+
+def test_few_or_dependent_rows_pass_nothing_but_can_fail():
+    x = torch.randn(8)
+    report = pf.diagnose(observing(normal), x, normal(x).sample(), parallel=True)
+    assert report.table.ok.isna().all()
+    assert report.table.value["independent rows, too few to pass"] == 8
+    assert pf.diagnose(observing(normal), x, normal(x).sample() + 9, parallel=True).problems
+
+
+def test_a_series_with_no_plate_is_checked_one_step_ahead():
+    def walk(scale):
+        def model(y):
+            level = 0.0
+            for t, value in enumerate(y):
+                level = pyro.sample(f"y_{t}", dist.Normal(level, scale), obs=value)
+
+        return model
+
+    y = torch.randn(60).cumsum(0)
+    report = pf.diagnose(walk(1.0), y, parallel=True)
+    assert report.table.ok["coverage of 90% intervals"]
+    assert report.table.value["CRPS"] == pytest.approx(np.pi**-0.5, abs=0.15)
+    assert "coverage of 90% intervals" in pf.diagnose(walk(0.3), y, parallel=True).problems
+
+
+def test_the_members_of_a_residual_fnp_are_guided():
+    x, y = torch.randn(60, 2), torch.randn(60)
+    encoder, likelihood = pf.nn.PeriodicMLP(2, (4,), members=2), pf.Numbers(context=4, members=2)
+    fnp = pf.ResidualFNP(encoder, likelihood, x[:30], y[:30], num_data=30)
+    report = pf.diagnose((fnp.model, fnp.guide), x[30:], y[30:], num_samples=30, parallel=True)
+    assert "latent sites with no guide" not in report.table.index
+    assert list(report.data.posterior.data_vars) == ["member"]
+
+
+@pytest.mark.parametrize("chains", [1, 4])
+def test_a_chain_that_is_too_narrow_is_found(chains):
+    def verdicts(draws):
+        dataset = xarray.Dataset({"mean": (("chain", "draw"), draws.reshape(chains, -1))})
+        return {check.name: check for check in checks.chain(dataset, None)}
+
+    draws = np.random.default_rng(0).normal(size=(4, 500))
+    assert all(check.ok for check in verdicts(draws).values())
+    draws[0] /= 10
+    r_hat = verdicts(draws)["split R-hat"]
+    assert not r_hat.ok
+    assert r_hat.value == pytest.approx(float(az.rhat(draws)), abs=0.02)
+
+
+def test_the_limit_of_pareto_k_falls_with_the_draws():
+    def check(draws):  # the quantiles of weights whose k is 0.62
+        return checks.importance(-0.62 * ((torch.arange(draws) + 0.5) / draws).log()[None])
+
+    assert check(5000).value == pytest.approx(0.62, abs=0.02)
+    assert check(5000).ok
+    assert check(200).value < 0.7
+    assert not check(200).ok
+
+
+def test_arviz_draws_the_ranks_on_the_axes_given():
+    _, axes = plt.subplots(1, 3)
+    report_on(lambda x: dist.Normal(2 * x, 0.25), normal).plot(axes)
+    assert len(plt.get_fignums()) == 1
+    # Intervals of half the width: the one at 0.826 covers 0.503.
+    assert min(np.min(line.get_ydata()) for line in axes[0].lines) == pytest.approx(-0.32, abs=0.06)
+    plt.close("all")

@@ -6,6 +6,7 @@ import torch
 from examples import flat_weights, no_guide, small_fnp, small_vae
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal, AutoNormalMessenger
+from scipy import sparse
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import pyroflow as pf
@@ -270,3 +271,134 @@ def test_the_rate_rises_over_the_warmup_and_falls_along_a_cosine():
     options = {"epochs": 10, "warmup": 1, "learning_rate": 0.1}
     fit(model, torch.ones(1), before_step=lambda _: seen.append(line.bias.item()), **options)
     assert np.diff(seen)[[0, 5, 8]] == pytest.approx([0.05, 0.05, 0.00955], rel=1e-3)
+
+
+def test_a_plate_that_subsamples_sets_the_steps_of_an_epoch():
+    def model(y):
+        with pyro.plate("data", len(y), subsample_size=100) as rows:
+            pyro.sample("y", dist.Normal(pyro.param("loc", torch.zeros(())), 1), obs=y[rows])
+
+    y, steps = torch.ones(450), []
+    history = fit(model, y, epochs=2, learning_rate=1e-9, before_step=steps.append)
+    assert len(steps) == 10
+    assert history.loss == pytest.approx([-dist.Normal(0, 1).log_prob(y[0]).item()] * 2)
+    with pytest.raises(ValueError, match="'data' draws batches of its own"):
+        fit(model, y, batch_size=50)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.long])
+@pytest.mark.parametrize("kind", ["own row", "lag", "centred"])
+def test_rows_that_depend_on_each_other_are_not_cut_into_batches(kind, dtype):
+    def model(x, y):
+        x = x.float()
+        x = {"own row": x + 0 * torch.rand(len(x)), "lag": x.roll(1), "centred": x - x.mean()}[kind]
+        sizes.append(len(x))
+        with pyro.plate("data", len(x)):
+            slope = pyro.param("slope", torch.tensor(0.0 if dtype.is_floating_point else 1.0))
+            pyro.sample("y", dist.Normal(slope * x, 1), obs=y)
+
+    data, sizes = (torch.randint(99, (300,)).to(dtype), torch.randn(300)), []
+    fit(model, data, epochs=1)
+    assert sizes[-1] == (100 if kind == "own row" else 300)
+    if kind != "own row":
+        with pytest.raises(ValueError, match=r"density at \['y'\] depends on other rows"):
+            fit(model, data, batch_size=50)
+
+
+def test_a_model_that_holds_its_data_needs_none():
+    y = 3 + torch.randn(50)
+
+    def model():
+        with pyro.plate("data", 50, subsample_size=20) as rows:
+            pyro.sample("y", dist.Normal(pyro.param("loc", torch.zeros(())), 1), obs=y[rows])
+
+    fit(model, epochs=200, learning_rate=0.01)
+    expected = dist.Normal(y.mean(), 1).log_prob(y)
+    assert torch.allclose(pf.log_likelihood(model), expected, atol=0.1)
+    assert np.array_equal(pf.to_arviz(model, num_samples=1).observed_data["y"], y)
+
+
+SPARSE = {
+    "csr": lambda x: sparse.csr_array(x.numpy()),
+    "coo": lambda x: sparse.coo_matrix(x.double().numpy()),
+    "torch csr": torch.Tensor.to_sparse_csr,
+    "torch coo": torch.Tensor.to_sparse,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("kind", SPARSE)
+def test_sparse_counts_train_as_dense_ones_a_batch_at_a_time(kind):
+    def model(x, exposure):
+        rate = pyro.param("rate", torch.ones(500), constraint=dist.constraints.positive)
+        with pyro.plate("cells", len(x)):
+            pyro.sample("x", dist.Poisson(rate * exposure[:, None]).to_event(1), obs=x)
+
+    def outcome(x):
+        pyro.clear_param_store()
+        torch.manual_seed(0)
+        return fit(model, (x, exposure), epochs=1), pf.log_likelihood(model, (x, exposure)).tolist()
+
+    counts, exposure = torch.poisson(torch.full((5000, 500), 0.01)), 1 + torch.rand(5000)
+    expected, stored = outcome(counts), SPARSE[kind](counts)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert outcome(stored) == expected
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < counts.nbytes / 4
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda x: x[::4], lambda x: x[:3], lambda x: x.T[:, :3].T, lambda x: x[:1].expand(3, 2)]
+)
+@pytest.mark.parametrize("in_store", [False, True])
+def test_a_slice_trains_as_a_copy_does_and_leaves_its_source_alone(cut, in_store):
+    def trained(start):
+        pyro.clear_param_store()
+        module = torch.nn.ParameterDict({"centres": torch.nn.Parameter(start)})
+
+        def model(y):
+            centres = (
+                pyro.param("centres", start) if in_store else pyro.module("own", module)["centres"]
+            )
+            with pyro.plate("data", len(y)):
+                pyro.sample("y", dist.Normal(centres, 1).to_event(2), obs=y)
+
+        fit(model, torch.arange(6.0).view(1, 3, 2), epochs=20, learning_rate=0.1)
+        return pyro.param("centres") if in_store else module["centres"]
+
+    source = torch.randn(12, 2)
+    before = source.clone()
+    assert torch.equal(
+        trained(cut(source)), trained(cut(before).clone(memory_format=torch.contiguous_format))
+    )
+    assert torch.equal(source, before)
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+def test_complex_weights_and_those_that_share_memory_train(in_store):
+    flat = torch.zeros(3, 2)
+    module = torch.nn.ParameterList([torch.zeros(2, dtype=torch.cfloat), flat[:, 0], flat[:, 1]])
+
+    def model(y):
+        z, first, second = pyro.module("own", module)
+        z = pyro.param("z", torch.zeros(2, dtype=torch.cfloat)) if in_store else z
+        pyro.sample(
+            "y", dist.Normal(torch.cat([z.real, z.imag, first, second]), 1).to_event(1), obs=y
+        )
+
+    fit(model, y := torch.linspace(-1, 1, 10), epochs=300, learning_rate=0.05)
+    z = pyro.param("z") if in_store else module[0]
+    assert torch.allclose(torch.cat([z.real, z.imag, *flat.T]), y, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_changes_no_fit(mode):
+    def outcome():
+        torch.manual_seed(0)
+        flow, x = pf.Flow(2, hidden=4), torch.randn(50, 2)
+        return fit(flow, x, validation=x, epochs=3), flat_weights(flow).tolist()
+
+    expected = outcome()
+    with mode():
+        assert outcome() == expected

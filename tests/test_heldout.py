@@ -8,7 +8,14 @@ import torch
 from examples import assert_mean, perturbed, small_fnp, small_vae
 from pyro import poutine
 from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import pyroflow as pf
 
@@ -82,26 +89,116 @@ def test_an_fnp_is_scored_by_its_prediction():
     assert torch.allclose(pf.log_likelihood(fnp, (x, y), num_samples=20_000), expected, atol=0.05)
 
 
-def test_rows_that_cannot_be_told_apart_are_refused():
+def test_observations_with_no_plate_are_scored_by_row_or_refused():
     def unplated(y):
-        pyro.sample("y", dist.Normal(0, 1).expand(y.shape).to_event(1), obs=y)
+        pyro.sample("y", dist.Normal(0, 1).expand(y.shape).to_event(), obs=y)
 
-    fnp, x, _ = small_fnp()
-    with pytest.raises(ValueError, match=r"observes \['y'\] outside a plate"):
-        pf.log_likelihood(unplated, torch.zeros(4))
+    def partly_plated(y):
+        unplated(y)
+        with pyro.plate("data", len(y)):
+            pyro.sample("first", dist.Normal(0, 1), obs=y[:, 0])
+
+    (fnp, x, _), y = small_fnp(), torch.randn(4, 3)
+    each = dist.Normal(0, 1).log_prob(y)
+    assert torch.allclose(pf.log_likelihood(unplated, y), each.sum(1))
+    with pytest.raises(ValueError, match=r"\['y'\] do not run over the 4 rows"):
+        pf.log_likelihood(lambda y: unplated(y.T), y)
+    with pytest.raises(ValueError, match=r"observes \['y'\] outside its plate.*plate='data'"):
+        pf.log_likelihood(partly_plated, y)
+    assert torch.allclose(pf.log_likelihood(partly_plated, y, plate="data"), each[:, 0])
     with pytest.raises(ValueError, match="Pass the targets"):
         pf.log_likelihood(fnp, x)
 
 
+def test_where_two_plates_may_be_the_rows_it_asks():
+    def model(y):
+        with pyro.plate("people", 4, dim=-2), pyro.plate("items", 4, dim=-1):
+            pyro.sample("y", dist.Normal(pyro.param("loc", torch.zeros(())), 1), obs=y)
+
+    y = torch.randn(4, 4)
+    each = dist.Normal(0, 1).log_prob(y)
+    for call in pf.log_likelihood, pf.diagnose, lambda m, y: pf.fit(m, y, validation=y):
+        with pytest.raises(ValueError, match=r"\['people', 'items'\].*plate='people'"):
+            call(model, y)
+    assert torch.allclose(pf.log_likelihood(model, y, plate="people"), each.sum(1))
+    assert torch.allclose(pf.log_likelihood(model, y, plate="items"), each.sum(0))
+    assert pf.to_arviz(model, y, num_samples=2).observed_data["y"].dims == ("people", "items")
+    assert pf.fit(model, y, validation=y, plate="people", epochs=1).validation_loss
+    with pytest.raises(ValueError, match="Name one of the model's"):
+        pf.log_likelihood(model, y, plate="persons")
+
+
+@pytest.mark.parametrize("rows", [6, 128, 600])
+def test_as_many_references_as_rows_are_not_taken_for_the_rows(rows):
+    fnp, x, y = small_fnp(references=min(rows, 128), leaves=rows, classes=3)
+    found = pf.to_arviz(fnp, x, y, num_samples=2)
+    assert list(found.observed_data.data_vars) == ["y"]
+    assert found.posterior["reference_z"].dims == (
+        "chain",
+        "draw",
+        "reference",
+        "reference_z_dim_0",
+    )
+
+
 @pytest.mark.parametrize("parallel", [False, True])
-def test_replicates_ignore_the_rows_that_they_check_and_share_their_global_sites(parallel):
+def test_predictions_ignore_their_rows_and_replicates_follow_the_posterior(parallel):
     y = torch.full((1100,), 50.0)  # several blocks of rows
     data = pf.to_arviz((hierarchy, amortised_guide), y, num_samples=300, parallel=parallel)
-    draws = torch.as_tensor(data.posterior_predictive["y"].values[0])
-    assert list(data.posterior_predictive.data_vars) == ["y"]
+    draws, z = torch.as_tensor(data.predictions["y"].values[0]), data.posterior["z"]
+    assert list(data.posterior_predictive.data_vars) == list(data.predictions.data_vars) == ["y"]
     assert_mean(draws.mean(1), NEW_ROW.mean)
     assert_mean((draws - 1).square().mean(1), NEW_ROW.variance)
-    assert np.corrcoef(draws[:, :500].mean(1), draws[:, 600:].mean(1))[0, 1] > 0.9
+    for block in draws[:, :500], draws[:, 600:]:
+        assert np.corrcoef(block.mean(1), data.posterior["mean"][0, :, 0])[0, 1] > 0.97
+    assert (data.posterior_predictive["y"] - z).std() == pytest.approx(1, abs=0.01)
+    assert np.array_equal(data.posterior["twice"], 2 * z)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("rows", [1, 7, 30])
+def test_enumerated_latents_are_summed_out_exactly(rows, parallel):
+    weights, locs = torch.tensor([0.01, 0.99]), torch.tensor([-5.0, 5.0])
+
+    def model(y):
+        with pyro.plate("data", len(y), subsample_size=8, dim=-2) as index:
+            k = pyro.sample("k", dist.Categorical(weights), infer={"enumerate": "parallel"})
+            with pyro.plate("repeats", 2, dim=-1):
+                pyro.sample("y", dist.Normal(locs[k], 1), obs=y[index])
+
+    y = torch.randn(rows, 2) + torch.randn(rows, 1).sign() * 5
+    joint = dist.Normal(locs, 1).log_prob(y[..., None]).sum(1) + weights.log()
+    assert torch.allclose(pf.log_likelihood(model, y, parallel=parallel), joint.logsumexp(1))
+    found = pf.to_arviz(model, y, num_samples=3, parallel=parallel).posterior["k"]
+    assert (found.values == joint.argmax(1).numpy()).all()
+
+
+POSITIONS = torch.arange(50.0)
+LOADERS = {
+    "shuffled": ({"batch_size": 7, "shuffle": True, "drop_last": True}, range(50)),
+    "collated": ({"batch_size": 7, "shuffle": True, "collate_fn": torch.tensor}, range(50)),
+    "subset": ({"batch_size": 2, "sampler": SubsetRandomSampler([9, 3, 40])}, [3, 9, 40]),
+    "weighted": ({"batch_size": 7, "sampler": WeightedRandomSampler(POSITIONS, 20)}, range(50)),
+    "own batches": ({"batch_sampler": [[8, 1], [5]]}, [1, 5, 8]),
+    "read in batches": (
+        {"batch_size": None, "sampler": BatchSampler(RandomSampler(POSITIONS), 7, False)},
+        range(50),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_loaders_scores_are_in_the_order_of_its_data(kind):
+    def model(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Exponential(1.0), obs=y)
+
+    options, rows = LOADERS[kind]
+    loader = DataLoader(POSITIONS, **options)
+    assert (-pf.log_likelihood(model, loader)).tolist() == [*rows]
+    assert pf.to_arviz(model, loader, num_samples=1).observed_data["y"].values.tolist() == [*rows]
+    table = pf.compare({"model": model, "given": -np.array(rows)}, loader)
+    assert table.difference_error.max() == 0
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:arviz")
@@ -156,17 +253,29 @@ def test_layers_inside_plain_functions_are_scored_in_evaluation_mode():
     assert layer.training
 
 
-def test_a_hopeless_proposal_warns_and_a_subsampling_model_is_refused():
+def test_a_hopeless_proposal_warns():
     def model(y):
         with pyro.plate("data", len(y)):
             z = pyro.sample("z", dist.Normal(torch.zeros(10), 1).to_event(1))
             pyro.sample("y", dist.Normal(z, 0.1).to_event(1), obs=y)
 
-    def subsampling(y):
-        with pyro.plate("data", len(y), subsample_size=min(5, len(y))) as rows:
-            pyro.sample("y", dist.Normal(0, 1), obs=y[rows])
-
     with pytest.warns(RuntimeWarning, match="far too low"):
         pf.log_likelihood(model, torch.randn(20, 10), parallel=True)
-    with pytest.raises(ValueError, match="scored 5 of the 20 rows"):
-        pf.log_likelihood(subsampling, torch.randn(20))
+
+
+def test_rows_that_a_subsampling_plate_cannot_place_are_refused():
+    def too_small(y):
+        with pyro.plate("data", 10, subsample_size=5) as rows:
+            pyro.sample("y", dist.Normal(0, 1), obs=y[rows])
+
+    def own_choice(y):
+        with pyro.plate("data", len(y), subsample=(rows := torch.randperm(len(y))[:5])):
+            pyro.sample("y", dist.Normal(0, 1), obs=y[rows])
+
+    for call in pf.log_likelihood, pf.to_arviz:
+        with pytest.raises(ValueError, match="cannot reach all 20 rows"):
+            call(too_small, torch.randn(20))
+        with pytest.raises(ValueError, match="picks 5 rows for plate 'data' by itself"):
+            call(own_choice, torch.randn(20))
+    with pytest.raises(ValueError, match="stands for 10 rows, but data has 20"):
+        pf.fit(too_small, torch.randn(20))

@@ -3,21 +3,18 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import arviz
 import numpy as np
 import scoringrules
 import torch
-from pyro.infer import MCMC
-from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from scipy import stats
 from torch import Tensor
 
-from pyroflow.diagnostics.chains import divergences
-from pyroflow.diagnostics.subjects import Moments
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.solver import Solver, SolverError
-from pyroflow.inference.importance import MAX_PARETO_K, pareto_k
+from pyroflow.inference.importance import pareto_k, pareto_k_limit
 from pyroflow.modes import forked
 from pyroflow.processes.process import Connectivity
 
@@ -25,6 +22,7 @@ LEVELS = 0.5, 0.8, 0.9, 0.95
 # A fault must be both beyond chance and large enough to matter.
 FALSE_ALARM, SIGMAS, MATERIAL = 0.002, 3.0, 0.03
 BINS = 10
+MARGINAL_DRAWS, SOLVED_POINTS = 200, 32
 _NEW_ROWS = "If these rows differ from the training rows, train on some like them."
 
 
@@ -40,7 +38,8 @@ class Check(NamedTuple):
 
 def mean_and_error(values: np.ndarray) -> tuple[float, float]:
     with np.errstate(invalid="ignore"):
-        return float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values)))
+        spread = values.std(ddof=1) if len(values) > 1 else math.nan
+        return float(values.mean()), float(spread / math.sqrt(len(values)))
 
 
 def score(name: str, values: np.ndarray, excess: np.ndarray | None) -> Check:
@@ -75,7 +74,14 @@ def crps(name: str, observed: np.ndarray, draws: np.ndarray, supervised: bool) -
     spread = np.ma.masked_invalid(observed).std(0).filled(0)
     spread = np.where(spread > 0, spread, 1)
     filled = np.where(present, observed, draws[0])
-    others = np.stack([np.roll(filled, shift, 0) for shift in range(1, min(len(filled), 200))], -1)
+    # The marginal is an ensemble of the other rows' values, or of their quantiles if they are many.
+    if (rows := len(filled)) <= MARGINAL_DRAWS:
+        others = np.stack([np.roll(filled, shift, 0) for shift in range(1, rows)], -1)
+    else:
+        levels = (np.arange(MARGINAL_DRAWS) + 0.5) / MARGINAL_DRAWS
+        gappy = np.where(present | ~present.any(0), filled, np.nan)
+        quantiles = np.nanquantile(gappy, levels, 0, method="inverted_cdf").T
+        others = np.broadcast_to(quantiles, (rows, *quantiles.shape))
     ours, marginal = (
         (scoringrules.crps_ensemble(filled, forecast, estimator="pwm") * present / spread).sum(1)
         / present.sum(1)
@@ -129,7 +135,7 @@ def calibration(suffix: str, ranks: np.ndarray) -> Iterator[Check]:
         )
         ok = chance > FALSE_ALARM or abs(share - level) < MATERIAL
         yield Check(f"coverage of {level:.0%} intervals{suffix}", share, error, ok, advice)
-    advice = "The predictions are biased, or have the wrong shape. See the PIT histogram, and "
+    advice = "The predictions are biased, or have the wrong shape. See the plot of the ranks, and "
     yield uniformity(f"PIT distance from uniform{suffix}", ranks, advice + "try a flow.")
 
 
@@ -163,24 +169,24 @@ def reliability(
 
 
 def graph(found: Connectivity) -> Iterator[Check]:
-    share, error = mean_and_error(found.no_parent.double().numpy(force=True))
+    share, error = mean_and_error(found.no_parent.cpu().double().numpy())
     advice = f"These rows get only the marginal. Add references near them. {_NEW_ROWS}"
     yield Check("rows with no parent", share, error, share < 0.1 + 2 * error, advice)
-    unused = float((found.children < 0.1).double().mean())
+    unused = float((found.children < 0.1).float().mean())
     advice = "Most references are nobody's parent. Draw them at random from the training rows."
     yield Check("unused references", unused, ok=unused < 0.5, advice=advice)
 
 
 def seen_rows(among_references: Tensor) -> Check:
-    share = float(among_references.double().mean())
+    share = float(among_references.float().mean())
     advice = "The model has seen these rows, so all else here flatters it. Pass held-out rows."
     return Check("rows that are references", share, ok=share < 0.5, advice=advice)
 
 
-def collapse(moments: Moments) -> Check:
-    """Spare dimensions are harmless; it is bad only if none tells rows apart."""
-    signal = moments.loc.var(0)
-    share = float((signal <= 0.02 * moments.variance.mean(0)).double().mean())
+def collapse(loc: np.ndarray, variance: np.ndarray, draws: float = math.inf) -> Check:
+    """For posterior moments ``(N, D)`` from so many draws. Spare dimensions are harmless."""
+    noise = variance.mean(0)
+    share = float((loc.var(0, ddof=1) - noise / draws <= 0.02 * noise).mean())
     advice = "The latents ignore the data. Anneal the KL weight from near 0, or raise free_bits."
     return Check("collapsed latent dimensions", share, ok=share < 1, advice=advice)
 
@@ -192,23 +198,29 @@ def importance(log_weights: Tensor) -> Check:
         "A few draws carry each row's weight, so the true log density is higher than shown. Raise "
         "num_samples until it stops rising, or use a guide that fits each row more closely."
     )
-    return Check("Pareto k, median", shape, ok=shape <= MAX_PARETO_K, advice=advice)
+    return Check(
+        "Pareto k, median", shape, ok=shape <= pareto_k_limit(log_weights.shape[1]), advice=advice
+    )
 
 
 def solver(flows: list[FlowDistribution]) -> Check:
     """The largest mean change in log density, on a flow's own draws, from a far finer solve."""
     worst = 0.0
     for given in flows:
-        ours = FlowDistribution(given.flow, given.context)
-        fine = copy.deepcopy(given.flow).double()
-        fine.solver, context = Solver(tolerance=1e-6), given.context
-        if context is not None and context.is_floating_point():
-            context = context.double()
-        x = ours.sample((math.ceil(32 / ours.batch_shape.numel()),))
+        context = given.context
+        if context is not None:
+            context = context.reshape(-1, *given.flow.context_shape or ())
+            context = context[torch.randperm(len(context))[:SOLVED_POINTS]]
+        ours = FlowDistribution(given.flow, context)
+        fine = copy.deepcopy(given.flow).cpu().double()
+        fine.solver = Solver(tolerance=1e-6)
+        if context is not None:
+            context = context.cpu().double() if context.is_floating_point() else context.cpu()
+        x = ours.sample((math.ceil(SOLVED_POINTS / ours.batch_shape.numel()),))
         try:
             with forked():  # a stochastic trace then takes the same probes
                 found = ours.log_prob(x)
-            change = found - FlowDistribution(fine, context).log_prob(x.double())
+            change = found.cpu() - FlowDistribution(fine, context).log_prob(x.cpu().double())
             worst = max(worst, float(change.abs().mean()))
         except SolverError:
             worst = math.inf
@@ -216,21 +228,34 @@ def solver(flows: list[FlowDistribution]) -> Check:
     return Check("solver error, in nats", worst, ok=worst < 0.05, advice=advice)
 
 
-def chain(run: MCMC) -> Iterator[Check]:
-    """Whether an MCMC run has converged, by its worst entry."""
-    draws = torch.cat(
-        [v.reshape(*v.shape[:2], -1) for v in run.get_samples(None, True).values()], 2
-    )
-    r_hat = float(split_gelman_rubin(draws).nan_to_num(math.inf).max())
-    size = float(effective_sample_size(draws).nan_to_num(0).min())
-    advice = "The chain has not mixed. Run it for longer, or reparametrise the model."
-    yield Check("split R-hat", r_hat, ok=r_hat < 1.1, advice=advice)
-    yield Check("effective draws", size, ok=size >= 30, advice=advice)
-    if (diverging := divergences(run)) is not None:
-        advice = "Raise target_accept_prob, or reparametrise the model."
-        yield Check(
-            "divergent draws", diverging.mean(), ok=bool(diverging.mean() < 0.01), advice=advice
+def chain(draws: Any, diverging: Any) -> Iterator[Check]:
+    """Whether MCMC has converged: ArviZ's measures of the worst entry in an xarray ``Dataset``."""
+    if draws.sizes["chain"] == 1:  # R-hat needs two
+        halves = (
+            draws.squeeze("chain", drop=True)
+            .drop_vars("draw", errors="ignore")
+            .coarsen(draw=draws.sizes["draw"] // 2, boundary="trim")
         )
+        draws = halves.construct(draw=("chain", "draw_in_half")).rename(draw_in_half="draw")
+    with np.errstate(invalid="ignore", divide="ignore"):
+        r_hats, *sizes = (
+            np.concatenate([np.ravel(found[name]) for name in draws.data_vars])
+            for found in (
+                arviz.rhat(draws),
+                *(arviz.ess(draws, method=m) for m in ("bulk", "tail")),
+            )
+        )
+    r_hat, size = (
+        np.nan_to_num(r_hats, nan=math.inf, posinf=math.inf).max(),
+        np.nan_to_num(sizes).min(),
+    )
+    advice = "The chain has not mixed. Run it for longer, or reparametrise the model."
+    yield Check("split R-hat", r_hat, ok=bool(r_hat < 1.05), advice=advice)
+    yield Check("effective draws", size, ok=bool(size >= 30), advice=advice)
+    if diverging is not None:
+        advice = "Raise target_accept_prob, or reparametrise the model."
+        share = float(diverging.mean())
+        yield Check("divergent draws", share, ok=share < 0.01, advice=advice)
 
 
 def guided(missing: list[str]) -> Check:

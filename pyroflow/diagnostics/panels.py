@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from scipy import stats
 
 from pyroflow.diagnostics import checks
+from pyroflow.diagnostics.arviz_versions import plot_uniformity
 
 BAND: dict[str, Any] = {"color": "0.85", "linewidth": 0}
 
@@ -36,29 +37,22 @@ def legend(ax: Axes, handles: list[Any], labels: Iterable[Any]) -> None:
         text.set(text=str(label), parse_math=False)
 
 
-def coverage(name: str, ranks: np.ndarray, ax: Axes) -> None:
-    levels, rows = np.linspace(0, 1, 41), len(ranks)
-    ax.fill_between(
-        levels, *(stats.binom.ppf(q, rows, levels) / rows for q in (0.005, 0.995)), **BAND
-    )
-    ax.plot(levels, [checks.coverage(ranks.reshape(-1, 1), level)[0] for level in levels])
-    ax.set(xlabel="level of the interval", ylabel="share of values inside")
+def ranks(name: str, values: np.ndarray, ax: Axes) -> None:
+    plot_uniformity(_one_a_row(values), ax)
+    ax.set(xlabel="rank among the draws (PIT)", ylabel="share below, less the rank")
+    ax.set_title(f"Ranks of {name}", parse_math=False)
+
+
+def coverage(name: str, values: np.ndarray, ax: Axes) -> None:
+    plot_uniformity(2 * np.abs(_one_a_row(values) - 0.5), ax)
+    ax.set(xlabel="level of the interval", ylabel="share inside, less the level")
     ax.set_title(f"Coverage of {name}", parse_math=False)
 
 
-def histogram(name: str, ranks: np.ndarray, ax: Axes) -> None:
-    share = 1 / checks.BINS
-    ax.axhspan(*stats.binom.ppf([0.005, 0.995], len(ranks), share) / len(ranks) / share, **BAND)
-    ax.hist(
-        ranks[~np.isnan(ranks)],
-        checks.BINS,
-        range=(0, 1),
-        density=True,
-        histtype="step",
-        linewidth=2,
-    )
-    ax.set(xlabel="rank among the draws (PIT)", ylabel="density", xlim=(0, 1))
-    ax.set_title(f"Ranks of {name}", parse_math=False)
+def _one_a_row(values: np.ndarray) -> np.ndarray:
+    """A random column of each row, since a row's columns are not independent."""
+    lots = np.random.default_rng(0).random(values.shape) + np.isnan(values)
+    return np.take_along_axis(values, lots.argmin(1)[:, None], 1)[:, 0]
 
 
 def reliability(name: str, labels: np.ndarray, probabilities: np.ndarray, ax: Axes) -> None:

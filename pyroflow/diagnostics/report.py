@@ -4,7 +4,6 @@ import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,33 @@ import pandas as pd
 import torch
 from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
-from torch.utils.data import RandomSampler
+from sklearn.base import BaseEstimator
 
 from pyroflow.checks import check_count
 from pyroflow.diagnostics import checks, panels
+from pyroflow.diagnostics.arviz_versions import dataset
 from pyroflow.diagnostics.checks import Check
-from pyroflow.diagnostics.subjects import Subject
+from pyroflow.diagnostics.export import as_arviz
+from pyroflow.diagnostics.forecasts import MIN_ROWS, check_forecasts
+from pyroflow.diagnostics.subjects import scored_subject
 from pyroflow.inference.likelihood import warn_if_rising
-from pyroflow.inference.predictive import Site
 from pyroflow.modes import forked
 
-MIN_ROWS, CHECKED_ROWS = 20, 1000
+CHECKED_ROWS = 1000
 CHECKED_ENTRIES = 2**24
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """A list of checks. Print it for the table, with what to try for each bad value."""
+    """A list of checks. Print it for the table, with what to try for each bad value.
+
+    Attributes:
+        data: The part of :func:`to_arviz`'s export that the checks read, for the rows they used.
+    """
 
     checks: Sequence[Check]
     panels: Sequence[Callable[[Any], object]]
+    data: Any = None
 
     @property
     def problems(self) -> list[str]:
@@ -70,33 +76,39 @@ def diagnose(
     The report has the held-out log density and CRPS, coverage and PIT (for classes, the Brier
     score and reliability), and whichever of these apply: rows with no parent, unused references,
     collapsed latent dimensions, Pareto k and a flow's solver error. The log density uses every
-    row, and the others up to 1,000. The same call gives the same report.
+    row, and the others a random 1,000 at most. The same call gives the same report.
 
     Args:
         fitted: An estimator, a program, a pair of functions, or a finished ``MCMC``.
-        X: At least 20 held-out rows, as for :func:`~pyroflow.to_arviz`.
+        X: Held-out rows, as for :func:`~pyroflow.to_arviz`. It takes 20 to pass a check.
         y: Their targets.
         num_samples: Draws for each row.
-        **options: As for :func:`~pyroflow.to_arviz`.
+        **options: ``parallel``, ``plate``, ``covariates`` or ``exposure``, as for
+            :func:`~pyroflow.to_arviz`.
     """
     check_count("num_samples", num_samples, 30)
     with forked(0), torch.no_grad():
-        whole = Subject.of(fitted, X, y, **options)
-        example = whole.some(2).replicates(1).values()
-        size = num_samples * sum(site.draws[0, 0].size for site in example)
-        subject = whole.some(min(CHECKED_ROWS, max(MIN_ROWS, CHECKED_ENTRIES // max(size, 1))))
-        if subject.rows < MIN_ROWS:
-            raise ValueError(
-                f"X has {subject.rows} rows, too few to show a fault. Pass {MIN_ROWS}."
-            )
+        whole = scored_subject(fitted, X, y, options)
+        if isinstance(fitted, BaseEstimator) and whole.rows < MIN_ROWS:
+            raise ValueError(f"X has {whole.rows} rows, too few to show a fault. Pass {MIN_ROWS}.")
+        subject = whole.some(CHECKED_ROWS)
         last = [checks.solver(flows)] if (flows := subject.flows()) else []
         if last and math.isinf(last[0].value):  # no density can be computed
             return Report(last, [])
-        found, drawn = _predictive(whole, subject, num_samples, y is not None)
+        with forked():
+            every = whole.targets()
+        size = whole.draws(num_samples) * sum(s.draws.size for s in every.values()) // whole.rows
+        if size * subject.rows > CHECKED_ENTRIES:
+            subject = whole.some(max(MIN_ROWS, CHECKED_ENTRIES // size))
+        groups = subject.groups(subject.checked_groups, num_samples)
+        data, predictions = as_arviz(subject, groups, {}, {}), groups.get("predictions", {})
+        scored, every = (subject, predictions) if subject.rows == whole.rows else (whole, every)
+        density = scored.log_density(num_samples)
+        found, drawn = check_forecasts(predictions, density, every, y is not None)
         if (seen := subject.among_references()) is not None:
             found.append(checks.seen_rows(seen))
-        if (moments := subject.moments()) is not None:
-            found.append(checks.collapse(moments))
+        if (moments := subject.own_latents(groups.get("posterior", {}))) is not None:
+            found.append(checks.collapse(*moments))
         if (log_weights := subject.log_weights(num_samples)) is not None:
             found.append(checks.importance(log_weights))
         if (connectivity := subject.connectivity()) is not None:
@@ -104,8 +116,9 @@ def diagnose(
         if missing := subject.unguided():
             found.append(checks.guided(missing))
         if isinstance(fitted, MCMC):
-            found += checks.chain(fitted)
-    return Report(found + last, drawn)
+            diverging = data["sample_stats"]["diverging"] if "sample_stats" in data else None
+            found += checks.chain(dataset(data, "posterior")[[*fitted.get_samples()]], diverging)
+    return Report(found + last, drawn, data)
 
 
 def compare(
@@ -119,7 +132,8 @@ def compare(
         X: Rows that none of them has seen.
         y: Their targets.
         num_samples: Draws for each row, where a model has latents.
-        **options: As for :func:`~pyroflow.to_arviz`.
+        **options: ``parallel``, ``plate``, ``covariates`` or ``exposure``, as for
+            :func:`~pyroflow.to_arviz`.
 
     Returns:
         By model, best first: ``log_density`` and its ``error``, and its ``difference`` from the
@@ -134,7 +148,7 @@ def compare(
             scores[name] = _given_scores(name, model, X)
             continue
         with forked(0):
-            subject = Subject.of(model, X, y, **options)
+            subject = scored_subject(model, X, y, options)
             scores[name] = subject.log_density(num_samples)
         warn_if_rising(f"The scores of {name!r}", subject.rise, num_samples)
     shapes = {name: values.shape for name, values in scores.items()}
@@ -150,46 +164,8 @@ def compare(
     return pd.DataFrame(rows, order, ["log_density", "error", "difference", "difference_error"])
 
 
-def _predictive(
-    whole: Subject, subject: Subject, num_samples: int, supervised: bool
-) -> tuple[list[Check], list[Any]]:
-    """The checks and panels that compare predictions with what was observed."""
-    rng, sites = np.random.default_rng(0), subject.replicates(num_samples)
-    density, excess = whole.log_density(num_samples), None
-    if every := [*(sites if whole.rows == subject.rows else whole.replicates(1)).values()]:
-        known = np.any([_has_values(site) for site in every], 0)
-        density, labels = density[known], every[0].probabilities is not None
-        marginal = checks.marginal_log_density(every[0].observed[known], labels)
-        excess = marginal - density if marginal is not None and len(every) == 1 else None
-    found, drawn = [checks.score("log density", density, excess)], []
-    for name, site in sites.items():
-        suffix, known = f" of {name}" if len(sites) > 1 else "", _has_values(site)
-        if site.probabilities is not None:
-            pair = site.observed[known].astype(int), site.probabilities[known]
-            found += checks.reliability(suffix, *pair, supervised)
-            drawn.append(partial(panels.reliability, name, *pair))
-            continue
-        observed = site.observed[known].reshape(known.sum(), -1).astype(np.float64)
-        draws = site.draws[:, known].reshape(num_samples, *observed.shape).astype(np.float64)
-        if site.angles:
-            observed, draws = (np.angle(np.exp(1j * part)) for part in (observed, draws))
-        ranks = checks.pit(observed, draws, rng)
-        found += checks.crps(f"CRPS{suffix}", observed, draws, supervised)
-        found += checks.calibration(suffix, ranks)
-        drawn += [partial(panel, name, ranks) for panel in (panels.coverage, panels.histogram)]
-    return found, [*drawn, partial(panels.log_density, density)]
-
-
-def _has_values(site: Site) -> np.ndarray:
-    return ~np.isnan(site.observed).reshape(len(site.observed), -1).all(1)
-
-
 def _given_scores(name: str, scores: Any, X: Any) -> np.ndarray:
     """Another model's log densities, in the order of the rows of ``X``."""
-    if isinstance(getattr(X, "sampler", None), RandomSampler):
-        raise ValueError(
-            f"X shuffles its rows, so they cannot be paired with {name!r}'s. Turn it off."
-        )
     indexed = isinstance(scores, pd.Series) and isinstance(X, pd.DataFrame)
     if indexed and scores.index.is_unique and set(scores.index) == set(X.index):
         scores = scores.loc[X.index]

@@ -54,4 +54,4 @@ def simulation_calibration(
     for name, part in zip(simulator.latents, spreads, strict=True):
         found.append(checks.Check(f"spread of {name}, over its prior's", part.mean(), math.nan))
     worst = sorted(zip(found, ranks, strict=False), key=lambda pair: -pair[0].value)[:MAX_PANELS]
-    return Report(found, [partial(panels.histogram, name, ranks[name]) for _, name in worst])
+    return Report(found, [partial(panels.ranks, name, ranks[name]) for _, name in worst])

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from pyroflow.checks import check_count, check_size
 from pyroflow.inference.density import FittedDensity, validation_size
-from pyroflow.inference.importance import MAX_PARETO_K, WeightedDraws, defensive_noise
+from pyroflow.inference.importance import WeightedDraws, defensive_noise, pareto_k_limit
 from pyroflow.inference.simulation import Assign, Simulator
 from pyroflow.module import Module
 from pyroflow.nn.networks import SetEncoder
 from pyroflow.rows import take_rows
-from pyroflow.training.layout import is_data
 from pyroflow.training.ranks import alone
 from pyroflow.training.run import History
+from pyroflow.training.sites import is_data
 
 MIN_SIMULATIONS = 50
 
@@ -154,7 +154,7 @@ class AmortizedGuide(Module):
         draws = WeightedDraws(
             samples, (log_p + log_volume - log_q).nan_to_num(-torch.inf, neginf=-torch.inf)
         )
-        if draws.pareto_k > MAX_PARETO_K:
+        if draws.pareto_k > pareto_k_limit(num_samples):
             warnings.warn(
                 f"Pareto k is {draws.pareto_k:.2f}, so the weights cannot correct the guide for "
                 "this observation. Train on more simulations, and check that the prior can "

@@ -8,7 +8,6 @@ from pyro.distributions import MultivariateStudentT, Normal
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-MAX_PARETO_K = 0.7
 WIDE_SHARE = 0.3
 
 
@@ -26,7 +25,7 @@ class WeightedDraws:
 
     @property
     def pareto_k(self) -> float:
-        """The shape of the weights' tail. Above 0.7, weighted averages cannot be trusted."""
+        """The shape of the weights' tail. Above 0.7, or less with few draws, distrust averages."""
         return pareto_k(self.log_weights)
 
     @property
@@ -57,6 +56,15 @@ def defensive_noise(count: int, size: int) -> tuple[Tensor, Tensor]:
     noise = torch.where(chosen, wide.sample((count,)), normal.sample((count,)))
     ratio = wide.log_prob(noise) - normal.log_prob(noise) + math.log(WIDE_SHARE)
     return noise, ratio.logaddexp(torch.tensor(math.log(1 - WIDE_SHARE)))
+
+
+def pareto_k_limit(draws: int) -> float:
+    """ArviZ's limit, from Vehtari et al. (2024): few draws need lighter tails.
+
+    >>> round(pareto_k_limit(100), 2), pareto_k_limit(4000)
+    (0.5, 0.7)
+    """
+    return min(1 - 1 / math.log10(draws), 0.7)
 
 
 def pareto_k(log_weights: Tensor) -> float:

@@ -1,114 +1,182 @@
-"""Draws of a program's sites for given rows: replicates of the data, and the latents."""
+"""Draws of a program's sites for given rows, in the groups of ArviZ's schema."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 import torch
-from pyro import poutine
-from pyro.distributions import Bernoulli, Categorical, Delta, Unit, VonMises
-from pyro.poutine import Trace
+from pyro.infer import infer_discrete
 from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from pyroflow.checks import check_count
-from pyroflow.flows.matching import innermost
-from pyroflow.geometry.compact import Torus
+from pyroflow.inference.readings import Reading, Site
 from pyroflow.processes.distributions import Edges, FixedEdges
-from pyroflow.rows import Rows
-from pyroflow.training.heldout import BLOCK_ROWS, HeldOut
-from pyroflow.training.layout import sample_sites
+from pyroflow.rows import as_plain
+from pyroflow.training.heldout import HeldOut
+from pyroflow.training.sites import (
+    batch_shape,
+    has_data,
+    is_derived,
+    is_enumerated,
+    plate_dims,
+    sample_sites,
+)
+from pyroflow.training.sweeps import Sweep
 
 MAX_ENTRIES = 2**28
-ROW = "row"
+
+Sites: TypeAlias = dict[str, Site]
+Values: TypeAlias = dict[str, Tensor]
 
 
-class Site(NamedTuple):
-    """One site's ``draws`` ``(S, ...)``, with a name for each other dimension; rows come first.
+class Sampler:
+    """Draw k of every group but the prior's follows from draw k of the guide.
 
-    Attributes:
-        observed: The data, if the site has any; NaN where they are masked.
-        probabilities: ``(N, classes)``, if each row has one label.
-        angles: Whether the values go round a circle.
+    ``posterior_predictive`` uses all of that draw. ``predictions`` takes the rows for new ones,
+    and redraws their own latents from the model.
+
+    Args:
+        held_out: The program and the rows.
+        groups: Those to draw.
+        are_new: Whether the rows are known not to be those that the guide was fitted to.
     """
 
-    draws: Any
-    dims: list[str]
-    observed: Any = None
-    probabilities: Any = None
-    angles: bool = False
+    def __init__(self, held_out: HeldOut, groups: Collection[str], are_new: bool = False) -> None:
+        self.held_out, self.layout, self.groups = held_out, held_out.layout, groups
+        self.batches = list(held_out.batches.in_order(held_out.block))
+        self.rows = sum(map(held_out.rows_in, self.batches))
+        sites, guide = self.layout.sites, held_out.guide_layout
+        lengths = {guide.plates[n].length for n in self.layout.row_plates if n in guide.plates}
+        # An autoguide keeps no data, so only their number tells its rows from others.
+        self.uses_own = held_out.guide_rows.follows or (lengths == {self.rows} and not are_new)
+        known = {n for n, s in guide.sites.items() if self.uses_own or not self._is_local(s)}
+        unknown = [site for site in sites.values() if _is_unknown(site, known)]
+        self.infers = bool(unknown) and all(map(is_enumerated, unknown))
+        has_own = any(
+            self._is_local(s) and not s["is_observed"] for n, s in sites.items() if n in known
+        )
+        self.redraws = has_own or self.infers
+        self.has_targets = any(map(self._is_target, sites.values()))
 
+    def sample(self, num_samples: int, rows: Tensor | None = None) -> dict[str, Sites]:
+        """The groups, as arrays. If ``rows`` are given, they alone are kept."""
+        sites = self.layout.sites.items()
+        names = [n for n, s in sites if self._is_target(s) or not (has_data(s) or _is_graph(s))]
+        count = self.rows if rows is None else len(rows)
+        check_entries(self.layout.entries(count, names), num_samples)
+        parts: dict[str, dict[str, list[Site]]] = defaultdict(lambda: defaultdict(list))
+        with self.held_out.drawing():
+            for draws in self.held_out.groups(self.batches[0], num_samples):
+                for group, found in self._draw(draws).items():
+                    for name, site in found.items() if group in self.groups else ():
+                        own = parts[group][name]
+                        site = site._replace(observed=None) if own else site
+                        own.append(site if rows is None else site.take(rows))
+        return {group: _stacked(found, num_samples) for group, found in parts.items()}
 
-def replicate(
-    held_out: HeldOut, num_samples: int, *, prior: bool = False, latents: bool = False
-) -> dict[str, Site]:
-    """Redraw every site that observes the rows, with global sites from the guide or the ``prior``.
+    def _draw(self, draws: int) -> dict[str, Sites]:
+        posterior, values = self._from_guide(draws)
+        shared = {n: v for n, v in values.items() if not self._is_local(self.layout.sites.get(n))}
+        groups, own = {"posterior": posterior}, values if self.uses_own else shared
+        has_derived = any(map(is_derived, self.layout.sites.values()))
+        if self.infers or has_derived or "log_likelihood" in self.groups:
+            found, groups["log_likelihood"], own = self._given_data(own, draws)
+            posterior |= found
+        if "posterior_predictive" in self.groups or (
+            "predictions" in self.groups and not self.redraws
+        ):
+            predicted, targets = self._replicate(own, draws, _is_predicted)
+            posterior |= predicted
+            groups["posterior_predictive"] = targets if self.has_targets else {}
+        if "predictions" in self.groups and not self.layout.candidates:
+            if not self.layout.row_plates and self.has_targets:
+                targets = self._one_step_ahead(shared, draws)
+            elif self.redraws:
+                targets = self._replicate(shared, draws, lambda site: False)[1]
+            groups["predictions"] = {
+                name: site
+                for name, site in targets.items()
+                if not self.layout.row_plates or self._is_local(self.layout.sites.get(name))
+            }
+        if "prior" in self.groups:
+            groups["prior"], targets = self._replicate({}, draws, _is_shown)
+            groups["prior_predictive"] = targets
+        return groups
 
-    A row's own latents come from the prior, not the guide: that has seen the row, and a check of
-    its reconstructions could hardly fail. With ``latents``, they are returned too.
-    """
-    layout, program = held_out.layout, held_out.program
-    observed = [n for n, site in layout.sites.items() if has_data(site) and layout.row_dim(site)]
-    names = observed + (_latent_names(held_out) if latents else [])
-    model = Redraw(lambda site: site["name"] in observed)(program.model)
+    def _from_guide(self, draws: int) -> tuple[Sites, Values]:
+        held_out = self.held_out
+        sweep = held_out.guide_sweep(self.batches, by_row=held_out.guide_rows.follows)
+        reading = Reading(held_out, sweep, draws)
+        for found in sweep.traces(sweep(held_out.plated(held_out.program.guide, draws))):
+            for site in sample_sites(found).values():
+                if not (site["is_observed"] or site["infer"].get("is_auxiliary")):
+                    sweep.join_value(site)
+                    if _is_shown(site):
+                        reading.add(site)
+        return reading.sites(), sweep.values
 
-    def traces(batches: list[Rows], draws: int) -> Any:
-        shared = held_out.trace(model if prior else program.guide, batches[0], draws)
-        held_out.forget_rows(shared, sites=True)  # one set of global sites for all rows
-        for name in [name for name, site in sample_sites(shared).items() if site["is_observed"]]:
-            shared.remove_node(name)
-        return (held_out.trace(poutine.replay(model, shared), batch, draws) for batch in batches)
+    def _given_data(self, given: Values, draws: int) -> tuple[Sites, Sites, Values]:
+        """Derived and enumerated sites, the data's log densities, and the values of all latents."""
+        sweep = Sweep(self.layout, self.batches, given)
+        latents, densities = (Reading(self.held_out, sweep, draws) for _ in range(2))
+        model = sweep(self.held_out.plated(self.held_out.program.model, draws))
+        if self.infers:
+            model = infer_discrete(model, first_available_dim=self.held_out.first_free_dim)
+        for found in sweep.traces(model):
+            is_posterior = True  # what comes after a draw from the prior may depend on it
+            for site in sample_sites(found).values():
+                is_posterior &= self.infers or not _is_unknown(site, given)
+                if not site["is_observed"]:
+                    sweep.join_value(site)
+                if has_data(site) and "log_likelihood" in self.groups:
+                    densities.add_log_prob(site)
+                elif is_posterior and (
+                    is_derived(site) or (self.infers and _is_unknown(site, given))
+                ):
+                    latents.add(site)
+        return latents.sites(), densities.sites(), sweep.values
 
-    return _collect(held_out, names, traces, num_samples)
+    def _replicate(
+        self, given: Values, draws: int, shown: Callable[[Any], bool]
+    ) -> tuple[Sites, Sites]:
+        """A run with no data: the other sites that are to be ``shown``, and the targets."""
+        sweep = Sweep(self.layout, self.batches, given, self._is_target)
+        others, targets = (Reading(self.held_out, sweep, draws) for _ in range(2))
+        for found in sweep.traces(sweep(self.held_out.plated(self.held_out.program.model, draws))):
+            for site in sample_sites(found).values():
+                is_missing = not self.has_targets and _is_unknown(
+                    site, self.held_out.guide_layout.sites
+                )
+                if "obs" in site["infer"] or (is_missing and self._is_local(site)):
+                    targets.add(site)
+                elif shown(site):
+                    others.add(site)
+        return others.sites(), targets.sites()
 
+    def _one_step_ahead(self, given: Values, draws: int) -> Sites:
+        """With no plate, observations may form a series. Each is drawn given the data before."""
+        sweep = Sweep(self.layout, self.batches, given)
+        targets = Reading(self.held_out, sweep, draws)
+        for found in sweep.traces(sweep(self.held_out.plated(self.held_out.program.model, draws))):
+            for site in filter(has_data, sample_sites(found).values()):
+                value, data = site["fn"].expand(batch_shape(site)).sample(), {"obs": site["value"]}
+                targets.add(site | {"value": value, "infer": data})
+        return targets.sites()
 
-def posterior(held_out: HeldOut, num_samples: int) -> dict[str, Site]:
-    """The latent sites that the guide has."""
+    def _is_local(self, site: Any) -> bool:
+        """Without an example, it is a later turn of a loop that subsamples."""
+        return site is None or self.layout.row_plate(site) is not None
 
-    def traces(batches: list[Rows], draws: int) -> Any:
-        return (held_out.trace(held_out.program.guide, batch, draws) for batch in batches)
-
-    return _collect(held_out, _latent_names(held_out), traces, num_samples)
-
-
-def has_data(site: Any) -> bool:
-    """Whether ``site`` observes values, unlike a factor or a derived site."""
-    return site["is_observed"] and not isinstance(site["fn"], Unit) and not is_derived(site)
-
-
-def is_derived(site: Any) -> bool:
-    """Whether ``site`` follows from others: it is deterministic, or has been reparametrised."""
-    return site["is_observed"] and isinstance(innermost(site["fn"]), Delta)
-
-
-def is_angle(distribution: Any) -> bool:
-    space = getattr(getattr(distribution, "flow", None), "space", None)
-    return isinstance(distribution, VonMises) or isinstance(space, Torus)
-
-
-def is_graph(site: Any) -> bool:
-    """Whether ``site`` holds edges, whose draws would dwarf all else."""
-    edges = Edges | FixedEdges
-    return isinstance(site["fn"], edges) or isinstance(getattr(site["fn"], "base_dist", 0), edges)
-
-
-def dim_names(site: Any, dims: int) -> list[str]:
-    """For the last ``dims`` dimensions of a value: their plates, or else numbered names."""
-    plates = {f.dim - site["fn"].event_dim: f.name for f in site["cond_indep_stack"] if f.dim}
-    numbered = (f"{site['name']}_dim_{k}" for k in range(dims))
-    return [plates.get(dim) or next(numbered) for dim in range(-dims, 0)]
-
-
-def unmasked(site: Any, values: Tensor) -> Tensor:
-    """``values`` with NaN where the site is masked, as those entries are only placeholders."""
-    masks, inner = [(site["mask"], site["fn"].event_dim)], site["fn"]
-    while hasattr(inner, "base_dist"):
-        masks.append((getattr(inner, "_mask", None), inner.event_dim))
-        inner = inner.base_dist
-    for mask, event_dim in masks:
-        if isinstance(mask, Tensor):
-            masked = values.where(mask[(..., *[None] * event_dim)], torch.nan)
-            values = masked.reshape(-1, *values.shape)[0]  # a mask may repeat for each draw
-    return values
+    def _is_target(self, site: Any) -> bool:
+        """An observation of the data. A reference set's plate is told its own rows."""
+        if not has_data(site):
+            return False
+        plates = (self.layout.plates.get(name) for name in plate_dims(site))
+        is_own = self.layout.row_plates and any(plate and plate.is_given for plate in plates)
+        return self._is_local(site) or not is_own
 
 
 def check_entries(entries: int, num_samples: int) -> None:
@@ -132,68 +200,41 @@ class Redraw(UnconditionMessenger):
             super()._pyro_sample(msg)
 
 
-def _latent_names(held_out: HeldOut) -> list[str]:
-    sites = held_out.layout.sites.items()
-    return [name for name, site in sites if not (site["is_observed"] or is_graph(site))]
+def _is_graph(site: Any) -> bool:
+    """Whether ``site`` holds edges, whose draws would dwarf all else."""
+    edges = Edges | FixedEdges
+    return isinstance(site["fn"], edges) or isinstance(getattr(site["fn"], "base_dist", 0), edges)
 
 
-def _collect(
-    held_out: HeldOut, names: list[str], traces: Callable[[list[Rows], int], Any], total: int
-) -> dict[str, Site]:
-    """The sites ``names`` from ``traces(batches, draws)``, joined over batches and draws."""
-    batches = list(held_out.batches.in_order(BLOCK_ROWS))
-    rows = held_out.batches.rows or BLOCK_ROWS * len(batches)
-    check_entries(held_out.layout.entries(rows, names), total)
+def _is_shown(site: Any) -> bool:
+    return is_derived(site) or not (site["is_observed"] or _is_graph(site))
 
-    def read(found: Trace, draws: int) -> dict[str, Site]:
-        return {n: _read(held_out, found.nodes[n], draws) for n in names if n in found.nodes}
 
-    def draw(first: Rows, draws: int) -> dict[str, Site]:
-        parts = [read(found, draws) for found in traces(batches, draws)]
-        return {name: _join_rows([part[name] for part in parts]) for name in parts[0]}
+def _is_predicted(site: Any) -> bool:
+    """Whether the model's own draw is the posterior, as it is for a new row's z in an FNP."""
+    return bool(site["infer"].get("is_predicted")) and not _is_graph(site)
 
-    groups = held_out.over_draws(draw, batches[0], total)
+
+def _is_unknown(site: Any, known: Collection[str]) -> bool:
+    """Whether ``site`` is a latent that the model can only draw from its prior."""
+    is_settled = site["is_observed"] or site["name"] in known
+    return not (is_settled or _is_predicted(site) or _is_graph(site))
+
+
+def _stacked(parts: dict[str, list[Site]], total: int) -> Sites:
     sites = {}
-    for name, site in groups[0].items():
-        if site.probabilities is not None:
-            site = site._replace(probabilities=sum(g[name].probabilities for g in groups) / total)
-        sites[name] = site._replace(draws=torch.cat([group[name].draws for group in groups]))
+    for name, each in parts.items():
+        first = each[0]
+        if (
+            len({part.draws.shape[1:] for part in each}) > 1
+            or sum(len(p.draws) for p in each) < total
+        ):
+            warnings.warn(
+                f"Site {name!r} is left out: not every draw has it in one shape.", stacklevel=1
+            )
+            continue
+        if first.probabilities is not None:
+            first = first._replace(probabilities=sum(part.probabilities for part in each) / total)
+        joined = first._replace(draws=torch.cat([part.draws for part in each]))
+        sites[name] = tree_map_only(Tensor, as_plain, joined)
     return sites
-
-
-def _read(held_out: HeldOut, site: Any, draws: int) -> Site:
-    example = held_out.layout.sites[site["name"]]
-    count = len(example["fn"].shape())
-    shape = torch.broadcast_shapes(site["fn"].shape(), site["value"].shape)
-    shape = shape[len(shape) - count :]
-    values, dims = site["value"].reshape(draws, *shape), dim_names(example, count)
-    if (observed := site["infer"].get("obs")) is not None:
-        observed = unmasked(site, observed.expand(shape))
-    # An autoguide's values, which are Deltas, belong to the rows that it was trained on.
-    by_row = observed is not None or not isinstance(site["fn"], Delta)
-    if by_row and (dim := held_out.layout.row_dim(example)):
-        dims.pop(rows_at := dim - example["fn"].event_dim)
-        values, dims = values.movedim(rows_at, 1), [ROW, *dims]
-        observed = None if observed is None else observed.movedim(rows_at, 0)
-    return Site(values, dims, observed, _class_sums(site, values), is_angle(innermost(site["fn"])))
-
-
-def _class_sums(site: Any, values: Tensor) -> Tensor | None:
-    """For one label a row, its probabilities ``(N, classes)``, summed over the draws."""
-    inner = innermost(site["fn"])
-    if values.dim() != 2 or not isinstance(inner, Categorical | Bernoulli):
-        return None
-    probs = inner.probs
-    probs = probs if isinstance(inner, Categorical) else torch.stack([1 - probs, probs], -1)
-    return probs.expand(*site["value"].shape, -1).reshape(*values.shape, -1).sum(0)
-
-
-def _join_rows(parts: list[Site]) -> Site:
-    if parts[0].dims[:1] != [ROW]:
-        return parts[0]
-    observed, probabilities = (
-        None if column[0] is None else torch.cat(column)
-        for column in [*zip(*parts, strict=True)][2:4]
-    )
-    draws = torch.cat([part.draws for part in parts], 1)
-    return parts[0]._replace(draws=draws, observed=observed, probabilities=probabilities)

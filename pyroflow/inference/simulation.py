@@ -18,7 +18,7 @@ from pyroflow.inference.predictive import Redraw
 from pyroflow.inference.site_checks import are_exchangeable, check_sites, log_density
 from pyroflow.modes import evaluating_all, forked
 from pyroflow.rows import blocks
-from pyroflow.training.layout import is_data, sample_sites
+from pyroflow.training.sites import is_data, sample_sites
 
 PARALLEL_DRAWS = 2048
 EXCHANGEABILITY_RUNS = 200

@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from pyro.distributions.torch_distribution import MaskedDistribution
 from pyro.distributions.util import is_identically_zero
-from pyro.infer import Trace_ELBO
+from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO
 from pyro.infer.util import torch_item
 from pyro.poutine import Trace
 
-from pyroflow.training.layout import sample_sites
+from pyroflow.training.layout import Layout
+from pyroflow.training.sites import is_enumerated, sample_sites
+
+
+def default_elbo(layout: Layout) -> ELBO:
+    if any(map(is_enumerated, layout.sites.values())):
+        return TraceEnum_ELBO(max_plate_nesting=layout.depth, strict_enumeration_warning=False)
+    return PathwiseELBO()
 
 
 class PathwiseELBO(Trace_ELBO):

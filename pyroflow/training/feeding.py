@@ -1,18 +1,41 @@
-"""Tensors, memory maps or a DataLoader, as batches for one program."""
+"""Tensors, memory maps, sparse matrices or a DataLoader, as batches for one program."""
 
-import warnings
+import itertools
 from collections.abc import Iterator, Sized
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from pyroflow.archive import fingerprint
-from pyroflow.modes import global_generators
-from pyroflow.rows import Rows, as_tensors, blocks, count_rows, map_rows, named_tensors, take_rows
+from pyroflow.checks import MAX_DRAWN_VALUES
+from pyroflow.modes import forked, global_generators
+from pyroflow.rows import (
+    Deferred,
+    Rows,
+    as_plain,
+    as_tensors,
+    blocks,
+    count_rows,
+    deferring,
+    map_rows,
+    named_tensors,
+    row_counts,
+    take_rows,
+)
 from pyroflow.training.programs import Program
 
 if TYPE_CHECKING:
@@ -22,20 +45,27 @@ SAMPLED_ROWS = 1000
 
 
 class Batches:
-    """A memory map stays on disk, and a batch of it is converted when it is needed."""
+    """A memory map stays on disk, and a sparse matrix sparse, until a batch of it is needed.
+
+    Attributes:
+        rows: Their number; of the longest part, if they differ; ``None`` for a stream.
+        are_rows: Whether every part has one entry for each row, so that batches can be cut.
+    """
 
     def __init__(self, name: str, data: Rows, program: Program) -> None:
         self.name, self.program, self.device = name, program, program.device
         self.loader = data if isinstance(data, DataLoader) else None
         self.sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
         self.rows: int | None
+        self.are_rows, self.deferred = True, False
         if self.loader is None:
-            start = tree_map_only(np.memmap, lambda mapped: mapped[:SAMPLED_ROWS], data)
-            self.like = program.convert(name, start)
-            _check_precision(name, start, self.like)
-            self.data = tree_map(_in_place, data, self.like)
-            self.mapped = any(isinstance(leaf, np.memmap) for leaf in tree_leaves(data))
-            self.rows = count_rows(name, self.data)
+            self.data = tree_map_only(Tensor, _as_constant, deferring(name, data, program.dtype))
+            _check_precision(name, data, self.data)
+            self.deferred = any(isinstance(leaf, Deferred) for leaf in tree_leaves(self.data))
+            self.rows, self.are_rows = (
+                size_of(self.data),
+                len({*row_counts(self.data).values()}) == 1,
+            )
         else:
             whole = isinstance(data.dataset, IterableDataset) or self.sharded
             source = data.dataset if whole else self.sampler
@@ -76,20 +106,33 @@ class Batches:
         )
         return f"{self.rows} {fingerprint(dict(named_tensors('', spread)))}"
 
-    def in_order(self, size: int) -> Iterator[Rows]:
-        """Every row once, in batches of at most ``size``."""
-        for batch in [self.data] if self.loader is None else self._loaded():
-            for part in blocks(count_rows(self.name, batch), size):
-                yield self._ready(take_rows(batch, part))
+    def first(self, size: int | None = None) -> Rows:
+        """The first ``size`` rows, or all; at most a loader's first batch."""
+        if self.loader is None:
+            return next(self.in_order(size))
+        with forked():  # a loader draws from the generator
+            if (batch := next(self._loaded(self.loader), None)) is None:
+                raise ValueError(f"{self.name} has no rows. Pass at least one.")
+        return self._ready(take_rows(batch, slice(size)))
+
+    def in_order(self, size: int | None = None) -> Iterator[Rows]:
+        """Every row once, in the data's order. With no ``size``, batches are not cut."""
+        for batch in [self.data] if self.loader is None else self._loaded(_unshuffled(self.loader)):
+            if size is not None:
+                parts = blocks(count_rows(self.name, batch), size)
+                yield from (self._ready(take_rows(batch, part)) for part in parts)
+            else:
+                yield self._ready(tree_map_only(Deferred, self._all_of, batch))
 
     def epoch(self, schedule: "Schedule", seed: int, number: int = 0) -> Iterator[Rows]:
         """A loader's own batches, or this process's part of the rows in a new order."""
         if self.loader is not None:
             if isinstance(self.sampler, DistributedSampler):
                 self.sampler.set_epoch(number)
-            yield from map(self._ready, self._loaded())
-        elif schedule.steps == 1:  # in order, as parameters may belong to rows
-            yield self._ready(self.data)
+            for _ in range(schedule.steps if schedule.whole else 1):
+                yield from map(self._ready, self._loaded(self.loader))
+        elif schedule.whole:  # in order, as parameters may belong to rows
+            yield from itertools.repeat(self._everything, schedule.steps)
         else:
             rank, size = schedule.shard
             shared = torch.Generator().manual_seed(seed) if size > 1 else None
@@ -98,35 +141,74 @@ class Batches:
                 if len(own := part[rank::size]):
                     yield self._ready(take_rows(self.data, own))
 
-    def _loaded(self) -> Iterator[Rows]:
-        loader: Any = self.loader
-        return (self.program.convert(self.name, batch) for batch in loader)
+    @cached_property
+    def _everything(self) -> Rows:
+        return self.first()
+
+    def _all_of(self, part: Deferred) -> Tensor:
+        if part.shape.numel() > MAX_DRAWN_VALUES:
+            raise ValueError(
+                f"The program needs all of {self.name} in one call, which is "
+                f"{part.shape.numel():,} values. The limit is {MAX_DRAWN_VALUES:,}. Let it take a "
+                'batch, with pyro.plate("data", N, subsample=torch.arange(len(x))).'
+            )
+        return part[:]
+
+    def _loaded(self, loader: DataLoader) -> Iterator[Rows]:
+        converted = (as_tensors(self.name, batch, self.program.dtype) for batch in loader)
+        return (tree_map_only(Tensor, _as_constant, batch) for batch in converted)
 
     def _ready(self, batch: Rows) -> Rows:
-        if self.loader is None and self.mapped:
-            batch = map_rows(lambda part, like: part.to(like.dtype, copy=True), batch, self.like)
         if self.device is None:
             return batch
         return map_rows(lambda part: part.to(self.device), batch)
 
 
-def _in_place(given: Any, converted: Any) -> Any:
-    if not isinstance(given, np.memmap):
-        learned = isinstance(converted, Tensor) and converted.requires_grad
-        return converted.detach() if learned else converted
-    with warnings.catch_warnings(action="ignore"):  # it may be read-only, and is only read
-        return torch.from_numpy(given)
+def size_of(batch: Rows) -> int:
+    """Its rows; those of its longest part, if they differ. Scalars alone count as one row."""
+    return max(row_counts(batch).values(), default=1)
+
+
+def _as_constant(part: Tensor) -> Tensor:
+    """Autograd must neither reach it nor refuse it."""
+    if part.is_inference() and not torch.is_inference_mode_enabled():
+        return map_rows(torch.clone, part) if part.dim() else part.clone()
+    return part.detach() if part.requires_grad else part
+
+
+def _unshuffled(loader: DataLoader) -> DataLoader:
+    """A loader of the same rows, each once, in the order of its data set."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if isinstance(loader.dataset, IterableDataset):
+        return loader
+    size = getattr(sampler, "batch_size", 1)
+    source = sampler.sampler if isinstance(sampler, BatchSampler) else sampler
+    if isinstance(source, SequentialSampler | RandomSampler | WeightedRandomSampler):
+        order: Any = range(len(loader.dataset))  # type: ignore[arg-type]
+    else:
+        order = np.unique(np.hstack([*source])).tolist()
+    if loader.batch_sampler is not None or isinstance(sampler, BatchSampler):
+        order = BatchSampler(order, size, drop_last=False)
+    how = (
+        {"batch_sampler": order} if loader.batch_sampler else {"sampler": order, "batch_size": None}
+    )
+    workers = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn")}
+    return DataLoader(loader.dataset, collate_fn=loader.collate_fn, **how, **workers)
 
 
 def _check_precision(name: str, given: Rows, converted: Rows) -> None:
     """Refuse float64 columns, such as timestamps, whose differences float32 would round away."""
     pairs = zip(tree_leaves(given), tree_leaves(converted), strict=True)
     for before, after in pairs:
-        if before is after or after.dtype != torch.float32 or not after.dim() or len(after) < 10:
+        dtypes = (getattr(part, "dtype", None) is torch.float32 for part in (before, after))
+        if [*dtypes] != [False, True] or size_of(after) < 10:
             continue
-        sample = np.asarray(before[:SAMPLED_ROWS], dtype=np.float64)
+        before = after.source if isinstance(after, Deferred) else before
+        some = slice(min(SAMPLED_ROWS, 10 + 2**22 // max(1, after.shape[1:].numel())))
+        sample = as_plain(before[some])
+        sample = np.asarray(sample.toarray() if hasattr(sample, "toarray") else sample, np.float64)
         varies = np.ptp(sample, axis=0) > 16 * np.spacing(np.abs(sample).max(0))  # past rounding
-        error = np.abs(after[:SAMPLED_ROWS].numpy(force=True) - sample).max(0)
+        error = np.abs(after[some].numpy(force=True) - sample).max(0)
         if ((error > 0.01 * (spread := sample.std(0))) & varies).any():
             raise ValueError(
                 f"{name} has values near {np.abs(sample).max():.3g} that vary by as little as "

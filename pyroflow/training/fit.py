@@ -17,9 +17,10 @@ from pyroflow.processes.process import ReferenceProcess
 from pyroflow.rows import Rows
 from pyroflow.training.batching import Schedule, plan_epoch
 from pyroflow.training.checkpoints import Checkpoint, Keeper
-from pyroflow.training.elbo import PathwiseELBO
+from pyroflow.training.elbo import default_elbo
 from pyroflow.training.feeding import Batches
 from pyroflow.training.heldout import HeldOut
+from pyroflow.training.layout import PlateNames
 from pyroflow.training.programs import Program
 from pyroflow.training.ranks import Ranks
 from pyroflow.training.replay import settings
@@ -35,7 +36,7 @@ VALIDATION_SAMPLES = 8
 @fitting()
 def fit(
     program: Any,
-    data: Rows,
+    data: Rows = (),
     *,
     validation: Rows | None = None,
     epochs: int | None = None,
@@ -45,6 +46,7 @@ def fit(
     validate_every: int | None = None,
     patience: int = 10,
     elbo: Any = None,
+    plate: PlateNames = None,
     before_step: Callable[[int], object] | None = None,
     checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
     device: str | torch.device | None = None,
@@ -60,20 +62,22 @@ def fit(
 
     Args:
         program: An object with ``model`` and ``guide``, or a pair of functions.
-        data: Tensors, arrays, memory maps or a DataLoader. A tuple is passed as positional
-            arguments and a dict as keywords; all that has rows is cut into batches.
+        data: Tensors, arrays, memory maps, sparse matrices or a DataLoader. A tuple is passed as
+            positional arguments and a dict as keywords.
         validation: Held-out rows in the same form, which are scored on fixed draws. Or a function
             from the epoch to your own loss, which is called while the program has averaged weights.
         epochs: The most passes over the data. The default makes 3,000 steps, and 20 passes at
             least.
-        batch_size: The most rows in a batch. The default is 128, or all rows for a model whose
-            plate does not allow minibatches.
+        batch_size: The most rows in a batch. The default is 128, or all rows for a model that
+            minibatches would change, or that subsamples by itself.
         learning_rate: The starting rate of networks. Other parameters, such as an autoguide's,
             move ten times as fast, and at first in proportion to their size.
         warmup: The steps over which the rate rises from 0.
         validate_every: Epochs between validations. The default is 1, or enough for 50 steps.
         patience: Stop after this many validations without a better one.
-        elbo: A Pyro ELBO with ``differentiable_loss``, in place of ``Trace_ELBO()``.
+        elbo: A Pyro ELBO with ``differentiable_loss``, in place of ``Trace_ELBO()``, or of
+            ``TraceEnum_ELBO()`` for a model that enumerates.
+        plate: The name of the plate over the rows, if several may be.
         before_step: Called with the number of steps done, for instance to anneal a ``kl_weight``.
         checkpoint: A file in which the run keeps its state once a minute, and from which it goes on
             if it exists. A :class:`Checkpoint` sets another interval.
@@ -89,29 +93,27 @@ def fit(
     """
     learning_rate = check_positive("learning_rate", learning_rate)
     patience, warmup = check_count("patience", patience), check_count("warmup", warmup, 0)
-    elbo = PathwiseELBO() if elbo is None else elbo
-    if isinstance(elbo, type) or not hasattr(elbo, "differentiable_loss"):
+    if elbo is not None and (isinstance(elbo, type) or not hasattr(elbo, "differentiable_loss")):
         raise TypeError(f"elbo is {elbo!r}. Pass one with differentiable_loss, like Trace_ELBO().")
     ranks = Ranks()
     with ranks.together():
         program = Program.of(program) if device is None else Program.of(program).to(device)
-        program = dataclasses.replace(
-            program, model=matching(program.model), parts=(*program.parts, elbo)
-        )
+        program = dataclasses.replace(program, model=matching(program.model))
         batches = Batches("data", data, program)
-        steps, scaled = plan_epoch(program, batches, batch_size)
+        layout, steps, scaled, whole = plan_epoch(program, batches, batch_size, plate)
+        elbo = default_elbo(layout) if elbo is None else elbo
+        program = dataclasses.replace(program, parts=(*program.parts, elbo))
         if epochs is None:
             epochs = max(MIN_DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / (steps or math.inf)))
         if validate_every is None:
             validate_every = math.ceil(STEPS_BETWEEN_CHECKS / steps) if steps else 1
         counts = check_count("epochs", epochs), check_count("validate_every", validate_every)
-        copied = steps == 1 and not batches.sharded
-        schedule = Schedule(steps, scaled, *counts, patience, (ranks.rank, ranks.size), copied)
+        schedule = Schedule(steps, scaled, whole, *counts, patience, (ranks.rank, ranks.size))
         _check_no_row_is_a_reference(program, batches)
         held_out = None
         if validation is not None and not callable(validation):
             held_out = Batches("validation", validation, program)
-            validation = _held_out_loss(program, held_out)
+            validation = _held_out_loss(program, held_out, plate)
         if not isinstance(checkpoint, Checkpoint | None):
             checkpoint = Checkpoint(checkpoint)
     keeper = None
@@ -157,7 +159,7 @@ def _is_our_class(part: object) -> bool:
 
 
 def _check_no_row_is_a_reference(program: Program, batches: Batches) -> None:
-    if batches.loader is None and not batches.mapped:
+    if batches.loader is None and not batches.deferred:
         for layer in program.layers:
             if isinstance(layer, ReferenceProcess):
                 layer.reference.check_apart_from(batches.data)
@@ -173,11 +175,14 @@ def _check_same_run(identities: list[dict[str, Any]]) -> None:
         )
 
 
-def _held_out_loss(program: Program, validation: Batches) -> Callable[[int], float]:
+def _held_out_loss(
+    program: Program, validation: Batches, plate: PlateNames
+) -> Callable[[int], float]:
     # The CFM loss is no likelihood, so a flow without a bound is scored exactly if it can be.
     exact = ExactDensities(lambda flow: not flow.has_bound and flow.why_no_density() is None)
     scored = dataclasses.replace(program, model=exact(program.model))
-    held_out = HeldOut(scored, validation)
+    held_out = HeldOut(scored, validation, plate)
+    held_out.check_can_score()
 
     def loss(epoch: int) -> float:
         with forked(0):

@@ -1,25 +1,29 @@
-"""Importance weights of held-out rows, which validation and ``log_likelihood`` both use."""
+"""A program as a predictor of given rows, and their importance weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
-from pyro.distributions.util import scale_and_mask
 from pyro.infer.autoguide import AutoMessenger
-from pyro.poutine import Trace
 from torch import Tensor
 
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import MatchedFlow, innermost
-from pyroflow.modes import evaluating_all, forked, predicting
-from pyroflow.rows import Rows, blocks, count_rows
-from pyroflow.training.feeding import Batches
-from pyroflow.training.layout import Layout, sample_sites
-from pyroflow.training.programs import Program, trace
+from pyroflow.modes import TURN, evaluating_all, predicting
+from pyroflow.rows import Rows, blocks, row_counts
+from pyroflow.training.densities import RowDensities
+from pyroflow.training.feeding import Batches, size_of
+from pyroflow.training.layout import DRAWS, Layout, PlateNames, quietly
+from pyroflow.training.minibatches import NeedsAllRows, minibatch_layout
+from pyroflow.training.programs import Program
+from pyroflow.training.sites import has_data, is_data, is_enumerated, plate_dims, sample_sites
+from pyroflow.training.sweeps import Sweep, length_in
 
 BLOCK_ROWS = 512
 BLOCK_ENTRIES = 2**21
@@ -32,101 +36,227 @@ class Estimate(NamedTuple):
     rise: float
 
 
-class HeldOut:
-    """A program as a predictor of the rows in ``batches``."""
+class GuideRows(NamedTuple):
+    """What a guide does about the rows' own latents.
 
-    def __init__(self, program: Program, batches: Batches) -> None:
-        self.batches = batches
-        with predicting(), forked():  # a shuffling loader draws from the generator
-            self.layout = Layout.of(program.model, next(batches.in_order(3)))
-        self.layout.check_rows_are_plated()
-        self.program = program
-        if isinstance(program.guide, AutoMessenger) and not program.guide.amortized_plates:
-            sites = self.layout.sites.items()
-            if local := [n for n, s in sites if self.layout.row_dim(s) and not s["is_observed"]]:
-                raise ValueError(
-                    f"The guide's {local} belong to the training rows. To score others, use an "
-                    "AutoNormal, or give this guide amortized_plates."
-                )
-        inner = [innermost(site["fn"]) for site in self.layout.sites.values()]
+    Attributes:
+        follows: It has such sites, and they are those of the rows in the call. An autoguide's are
+            those of its training rows, whatever it is called with.
+        proposes: It also has a density for them, which an importance weight can divide by.
+    """
+
+    follows: bool
+    proposes: bool
+
+
+class HeldOut:
+    """A program as a predictor of the rows in ``batches``.
+
+    Attributes:
+        block: The most rows in a call; ``None`` if batches are passed as they are.
+    """
+
+    def __init__(self, program: Program, batches: Batches, plate: PlateNames = None) -> None:
+        self.program, self.batches, self.plate = program, batches, plate
+        is_large = batches.loader is not None or (batches.rows or 0) > BLOCK_ROWS
+        if is_large and (layout := self.minibatch_layout) is not None:
+            self.block: int | None = BLOCK_ROWS
+        else:
+            with predicting():
+                self.block, layout = None, Layout.of(program.model, batches.first(), plate)
+        self.layout = layout
+        self._check_covers_rows()
+        inner = [innermost(site["fn"]) for site in layout.sites.values()]
         self.noisy = any(
             isinstance(d, MatchedFlow) or d.flow.trace == "stochastic"
             for d in inner
             if isinstance(d, FlowDistribution)
         )
 
+    @cached_property
+    def minibatch_layout(self) -> Layout | None:
+        """``None`` if the program cannot be called on some of the rows."""
+        try:
+            with predicting():
+                return minibatch_layout(self.program, self.batches, BLOCK_ROWS, self.plate)[0]
+        except NeedsAllRows:
+            return None
+
+    @cached_property
+    def guide_layout(self) -> Layout:
+        try:
+            with predicting(), quietly():
+                return Layout.traced(self.program.guide, self.batches.first(self.block))
+        except Exception as error:
+            error.add_note("A guide with parameters for each training row cannot take other rows.")
+            raise
+
+    @cached_property
+    def guide_rows(self) -> GuideRows:
+        guide = self.guide_layout
+        local = [
+            s for s in guide.sites.values() if self.layout.row_plate(s) and not s["is_observed"]
+        ]
+        proposes = bool(local) and not any(isinstance(site["fn"], Delta) for site in local)
+        plates = (guide.plates.get(name) for name in self.layout.row_plates)
+        is_told = bool(local) and any(plate and plate.is_given for plate in plates)
+        return GuideRows(proposes or is_told, proposes)
+
+    def rows_in(self, batch: Rows) -> int:
+        """The number of items of the plate over the rows, or else of the data's rows."""
+        if self.block or self.batches.loader or not self.layout.row_plates:
+            return size_of(batch)
+        plate = self.layout.plates[self.layout.row_plates[0]]
+        return length_in(batch, plate.full_size) if plate.subsamples else plate.size
+
+    def check_can_score(self) -> None:
+        """Raise unless each observation is known to belong to one row."""
+        layout, guide = self.layout, self.program.guide
+        if layout.candidates:
+            raise ValueError(
+                f"Any of the plates {list(layout.candidates)} may be the one over the rows. Name "
+                f"it, as in plate={layout.candidates[0]!r}."
+            )
+        observed = {name: site for name, site in layout.sites.items() if is_data(site)}
+        inside = [s for s in observed.values() if layout.row_plate(s) or not layout.row_plates]
+        if not inside or not (layout.row_plates or any(map(has_data, inside))):
+            raise ValueError("The model observes nothing in these rows. Pass the targets too.")
+        if layout.row_plates and self.plate is None:
+            rows = (layout.plates[layout.row_plates[0]].length,)
+            unplated = ((n, s) for n, s in observed.items() if has_data(s) and not plate_dims(s))
+            if loose := [name for name, site in unplated if site["value"].shape[:1] == rows]:
+                raise ValueError(
+                    f"The model observes {loose} outside its plate over the rows. Move them "
+                    f"inside, or score only what is there, with plate={layout.row_plates[0]!r}."
+                )
+        if isinstance(guide, AutoMessenger) and not guide.amortized_plates:
+            sites = layout.sites.items()
+            if local := [n for n, s in sites if layout.row_plate(s) and not s["is_observed"]]:
+                raise ValueError(
+                    f"The guide's {local} belong to the training rows. To score others, use an "
+                    "AutoNormal, or give this guide amortized_plates."
+                )
+
     def log_likelihood(self, num_samples: int) -> Estimate:
         """Each row's log mean weight; with noisy densities, its mean log weight: a bound."""
-        if not (self.layout.has_latents or self.noisy):
+        self.check_can_score()
+        if not (self.has_sampled_latents or self.noisy):
             num_samples = 1
+        add = torch.add if self.noisy else torch.logaddexp
         scores, rises = [], []
-        for batch in self.batches.in_order(BLOCK_ROWS):
-            weights = self.log_weights(batch, num_samples)
-            halves = weights[: (num_samples + 1) // 2], weights[num_samples // 2 :]
-            scores.append(self._pool(weights))
-            rises.append(scores[-1] - (self._pool(halves[0]) + self._pool(halves[1])) / 2)
+        with self.drawing():
+            for batch in self.batches.in_order(self.block):
+                halves: dict[int, Tensor] = {}  # the summed weights of the even and the odd draws
+                groups = (self._log_weights(batch, n) for n in self.groups(batch, num_samples))
+                for draw, weights in enumerate(each for group in groups for each in group):
+                    half = draw % 2
+                    halves[half] = add(halves[half], weights) if half in halves else weights
+                means = [
+                    self._mean(total, len(range(num_samples)[half::2]))
+                    for half, total in halves.items()
+                ]
+                scores.append(
+                    self._mean(add(*halves.values()), num_samples) if num_samples > 1 else means[0]
+                )
+                rises.append(scores[-1] - sum(means) / len(means))
         return Estimate(torch.cat(scores), torch.cat(rises).nanmean().item())
 
-    def log_weights(self, batch: Rows, num_samples: int) -> Tensor:
-        """``(num_samples, rows)``."""
-        return torch.cat(self.over_draws(self._log_weights, batch, num_samples))
+    def log_weights(self, batch: Rows, num_samples: int, rows: Tensor | None = None) -> Tensor:
+        """``(num_samples, rows)``, for all the rows or for these."""
+        with self.drawing():
+            groups = (self._log_weights(batch, n) for n in self.groups(batch, num_samples))
+            return torch.cat([weights if rows is None else weights[:, rows] for weights in groups])
 
-    def _pool(self, weights: Tensor) -> Tensor:
-        return weights.mean(0) if self.noisy else weights.logsumexp(0) - math.log(len(weights))
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Prediction mode, out of the sight of the caller's handlers."""
+        with TURN, torch.no_grad(), poutine.block(), predicting(), evaluating_all():
+            yield
 
-    def over_draws(self, work: Callable[[Rows, int], Any], batch: Rows, total: int) -> list[Any]:
-        """``work(batch, draws)`` in prediction mode, for as many draws at once as memory allows."""
-        entries = self.layout.entries(count_rows("data", batch))
+    def groups(self, batch: Rows, total: int) -> list[int]:
+        """How many of ``total`` draws each run makes: as many as memory allows."""
+        entries = max(1, self.layout.entries(self.rows_in(batch)))
         size = max(1, BLOCK_ENTRIES // entries) if self.program.parallel else 1
-        with torch.no_grad(), poutine.block(), predicting(), evaluating_all():
-            return [work(batch, len(range(total)[part])) for part in blocks(total, size)]
+        return [len(range(total)[part]) for part in blocks(total, size)]
 
-    def trace(self, function: Callable[..., Any], batch: Rows, draws: int) -> Trace:
-        """A trace with ``draws`` to the left of the model's own plates."""
-        if self.program.parallel:
-            function = pyro.plate("draws", draws, dim=-self.layout.depth - 1)(function)
-        return trace(function, batch)
+    def plated(self, function: Callable[..., Any], draws: int) -> Callable[..., Any]:
+        """With ``draws`` to the left of the model's own plates."""
+        if not self.program.parallel:
+            return function
+        return pyro.plate(DRAWS, draws, dim=-self.layout.depth - 1)(function)
 
-    def forget_rows(self, guide: Trace, *, sites: bool) -> None:
-        """Take the guide's own batch out of its trace, and if asked, its sites for the rows."""
-        local = [n for n, site in sample_sites(guide).items() if self.layout.row_dim(site)]
-        for name in {*self.layout.row_plates, *(local if sites else ())} & set(guide.nodes):
-            guide.remove_node(name)
+    @property
+    def first_free_dim(self) -> int:
+        return -self.layout.depth - 1 - self.program.parallel
+
+    def guide_sweep(self, batches: Sequence[Rows], *, by_row: bool) -> Sweep:
+        """Over the rows, or else over whatever the guide's own plates hold."""
+        return Sweep(self.layout, batches) if by_row else Sweep(self.layout.over(()), batches[:1])
+
+    @property
+    def has_sampled_latents(self) -> bool:
+        return any(
+            not self._is_summed_out(site) or name in self.guide_layout.sites
+            for name, site in self.layout.sites.items()
+            if not site["is_observed"]
+        )
+
+    def _is_summed_out(self, site: Any) -> bool:
+        return is_enumerated(site) and self.layout.row_plate(site) is not None
+
+    def _mean(self, total: Tensor, count: int) -> Tensor:
+        return total / count if self.noisy else total - math.log(count)
 
     def _log_weights(self, batch: Rows, draws: int) -> Tensor:
         """``(draws, rows)``. Global sites come from the guide, as the posterior, with no weight."""
-        guide = self.trace(self.program.guide, batch, draws)
-        # An autoguide's values belong to the training rows; the prior proposes in their place.
-        local = [site for site in sample_sites(guide).values() if self.layout.row_dim(site)]
-        self.forget_rows(guide, sites=any(isinstance(site["fn"], Delta) for site in local))
-        model = self.trace(poutine.replay(self.program.model, guide), batch, draws)
-        joint = [s for n, s in sample_sites(model).items() if s["is_observed"] or n in guide]
-        proposal = [site for site in sample_sites(guide).values() if not _is_models(site, model)]
-        weights = self._by_row(joint, draws) - self._by_row(proposal, draws)
-        if weights.shape[1] != (rows := count_rows("data", batch)):
-            raise ValueError(
-                f"The model scored {weights.shape[1]} of the {rows} rows that it was given. "
-                "Take subsample_size out of its plate."
+        layout, proposes = self.layout, self.guide_rows.proposes
+        guide = self.guide_sweep([batch], by_row=proposes)
+        proposal = RowDensities(guide, draws, self.rows_in(batch), self.program.parallel)
+        for found in guide.traces(guide(self.plated(self.program.guide, draws))):
+            # A messenger guide's trace holds the model's observations too.
+            own = [
+                s
+                for n, s in sample_sites(found).items()
+                if not (s["is_observed"] and n in layout.sites)
+            ]
+            for site in own:
+                if not site["is_observed"] and (proposes or not layout.row_plate(site)):
+                    guide.join_value(site)
+            if proposes:
+                proposal.add(found, own)
+        given = guide.values
+        model = Sweep(layout, [batch], given)
+        joint = RowDensities(model, draws, self.rows_in(batch), self.program.parallel)
+        function = model(self.plated(self.program.model, draws))
+        if any(map(is_enumerated, layout.sites.values())):
+            sampled: Any = {"enumerate": None}  # a sum over a global site would join the rows
+            only_rows = poutine.infer_config(
+                config_fn=lambda s: {} if self._is_summed_out(s) else sampled
             )
-        return weights
+            function = poutine.enum(only_rows(function), self.first_free_dim)
+        for found in model.traces(function):
+            sites = sample_sites(found).items()
+            joint.add(
+                found, [s for n, s in sites if s["is_observed"] or n in given or is_enumerated(s)]
+            )
+        return joint.total() - (proposal.total() if proposes else 0)
 
-    def _by_row(self, sites: list[Any], draws: int) -> Any:
-        total: Any = 0.0
-        for site in sites:
-            if (dim := self.layout.row_dim(site)) is None:
-                continue
-            log_prob = scale_and_mask(site["fn"].log_prob(site["value"]), mask=site["mask"])
-            shape = torch.broadcast_shapes(log_prob.shape, site["fn"].batch_shape)
-            if len(shape) > self.layout.depth + self.program.parallel:
-                raise ValueError(
-                    f"Site {site['name']!r} has log densities of shape {tuple(shape)}, with more "
-                    "dimensions than plates. Check its value's shape, or use .to_event(1)."
-                )
-            log_prob = log_prob.expand(shape).movedim(dim, -1)
-            total = total + log_prob.reshape(draws, -1, shape[dim]).sum(1)
-        return total
-
-
-def _is_models(site: Any, model: Trace) -> bool:
-    """A messenger guide's trace holds the model's observations too."""
-    return site["is_observed"] and site["name"] in model
+    def _check_covers_rows(self) -> None:
+        if self.block or not self.layout.row_plates:
+            return
+        batch = self.batches.first()
+        plate = self.layout.plates[name := self.layout.row_plates[0]]
+        if plate.subsamples and (rows := length_in(batch, plate.full_size)) > plate.full_size:
+            raise ValueError(
+                f"Plate {name!r} has size {plate.full_size}, so it cannot reach all {rows} rows. "
+                "Give it the size of the data that it is called with, as in len(x)."
+            )
+        if (
+            plate.is_given
+            and plate.size < plate.full_size
+            and plate.size not in row_counts(batch).values()
+        ):
+            raise ValueError(
+                f"The model picks {plate.size} rows for plate {name!r} by itself, so they cannot "
+                "be put in their places. Let the plate pick them, with subsample_size."
+            )

@@ -1,142 +1,218 @@
-"""Which of a model's plates and sites belong to the rows of its data."""
+"""Which of a model's plates runs over the rows of its data, read from a trace of its call."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
+from torch import Tensor
 
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost, with_flow_as
 from pyroflow.modes import evaluating_all, forked
-from pyroflow.rows import Rows, count_rows, take_rows
+from pyroflow.rows import Rows, count_rows, row_counts, take_rows
 from pyroflow.store import forget
 from pyroflow.training.programs import trace
+from pyroflow.training.sites import (
+    batch_shape,
+    has_data,
+    is_data,
+    is_derived,
+    plate_dims,
+    sample_sites,
+)
+
+DRAWS = "pyroflow_draws"  # the plate that holds draws side by side
+
+PlateNames: TypeAlias = str | Sequence[str] | None
+
+
+class Plate(NamedTuple):
+    """A plate in one call.
+
+    Attributes:
+        dim: ``None`` if it is looped over.
+        size: The number of its items in this call.
+        full_size: The number that they stand for.
+        subsamples: Whether it draws its own items, having a ``subsample_size``.
+        is_given: Whether it is told its items, by ``subsample=``.
+    """
+
+    dim: int | None
+    size: int
+    full_size: int
+    subsamples: bool
+    is_given: bool
+
+    @property
+    def length(self) -> int:
+        """The number of its items in the call's data."""
+        return self.full_size if self.subsamples else self.size
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Found by running the model on two rows and on three: what grows belongs to the rows.
+    """The sites and plates of one call.
 
-    Comparing a plate's size with the batch's would go wrong whenever another plate had as many.
+    Attributes:
+        row_plates: The plates over the rows. The latents inside are each row's own.
+        candidates: The plates that may be, where the call leaves a choice.
     """
 
-    row_plates: dict[str, int | None]  # each one's declared size; None if that follows the batch
-    sites: dict[str, Any]  # on two rows
-    unplated: list[str]  # observed sites that grow with the rows, outside any plate over them
+    sites: dict[str, Any]
+    plates: dict[str, Plate]
+    row_plates: tuple[str, ...] = ()
+    candidates: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, model: Callable[..., Any], batch: Rows) -> "Layout":
-        two, three = few_row_traces(model, batch)
-        frames, others = (_frames(sample_sites(found)) for found in (two, three))
-        row_plates = {
-            name: frame.full_size if frame.full_size == others[name].full_size else None
-            for name, frame in frames.items()
-            if name in others and (frame.size, others[name].size) == (2, 3)
-        }
-        sites = sample_sites(two)
-        unplated = [
-            name
-            for name, site in sample_sites(three).items()
-            if is_data(site)
-            and not any(frame.name in row_plates for frame in site["cond_indep_stack"])
-            and (name not in sites or site["value"].shape != sites[name]["value"].shape)
-        ]
-        return cls(row_plates, sites, unplated)
+    def traced(cls, function: Callable[..., Any], batch: Rows) -> "Layout":
+        """With no plate over the rows yet. Call it inside :func:`quietly`."""
+        with _ForShapes(max(row_counts(batch).values(), default=0)) as found:
+            sites = sample_sites(trace(function, batch))
+        plates = {}
+        for site in sites.values():
+            for name, dim, size, _, full_size in site["cond_indep_stack"]:
+                if size < 0:  # a plate with no size takes that of its sites
+                    size = full_size = (*[1] * -dim, *batch_shape(site))[dim]
+                flags = name in found.subsampling, name in found.given
+                plates[name] = Plate(dim, int(size), int(full_size or size), *flags)
+        return cls(sites, plates)
+
+    @classmethod
+    def of(cls, model: Callable[..., Any], batch: Rows, plate: PlateNames = None) -> "Layout":
+        """Of the call on all of ``batch``. Its plate over the rows is as long as they are."""
+        counts = row_counts(batch)
+        try:
+            with quietly():
+                layout = cls.traced(model, batch)
+        except Exception as error:
+            if len(set(counts.values())) > 1:
+                error.add_note(f"The numbers of rows differ, if that is the cause: {counts}.")
+            raise
+        if plate is not None:
+            return layout.over(plate)
+        names = [name for name, found in layout.plates.items() if found.length in counts.values()]
+        if len(names) > 1:
+            with suppress(Exception), quietly():  # a model may only run on all of its data
+                if growing := growing_plates(*traced_twice(model, batch)):
+                    return layout.over(growing)
+        observing = layout.observing_plates
+        names = [name for name in names if name in observing] or names or observing
+        names = [name for name in names if layout.plates[name].dim] or names
+        return layout.over(names) if len(names) == 1 else replace(layout, candidates=tuple(names))
+
+    def over(self, plate: PlateNames) -> "Layout":
+        names = (plate,) if isinstance(plate, str) else tuple(plate or ())
+        if not set(names) <= set(self.plates):
+            raise ValueError(f"plate is {plate!r}. Name one of the model's: {list(self.plates)}.")
+        if len({self.plates[name].length for name in names}) > 1:
+            raise ValueError(f"plate is {plate!r}, whose sizes differ. Name one of them.")
+        return replace(self, row_plates=names, candidates=())
+
+    def plate_dims(self, site: Any) -> dict[str, int | None]:
+        """The model's plates around ``site``, which a guide may leave out or name otherwise."""
+        dims = plate_dims(self.sites.get(site["name"], site))
+        return {name: dim for name, dim in dims.items() if name != DRAWS}
+
+    def row_plate(self, site: Any) -> str | None:
+        """The plate over the rows that ``site`` lies in, if any."""
+        inside = self.plate_dims(site)
+        return next((name for name in self.row_plates if name in inside), None)
 
     def row_dim(self, site: Any) -> int | None:
         """The batch dimension of ``site`` that runs over the rows, if it has one."""
-        return next((f.dim for f in site["cond_indep_stack"] if f.name in self.row_plates), None)
+        return None if (name := self.row_plate(site)) is None else self.plates[name].dim
+
+    @property
+    def observing_plates(self) -> list[str]:
+        observed = (site for site in self.sites.values() if is_data(site) and not is_derived(site))
+        return [*dict.fromkeys(name for site in observed for name in plate_dims(site))]
 
     @property
     def depth(self) -> int:
-        """How many batch dimensions the model's plates take."""
-        return max((-frame.dim for frame in _frames(self.sites).values()), default=0)
+        """How many batch dimensions the model takes."""
+        loose = (site for site in self.sites.values() if has_data(site) and not plate_dims(site))
+        dims = (-plate.dim for plate in self.plates.values() if plate.dim)
+        return max((*dims, *(len(batch_shape(site)) for site in loose)), default=0)
 
     @property
     def has_latents(self) -> bool:
         return any(not site["is_observed"] for site in self.sites.values())
 
     def entries(self, rows: int, names: Iterable[str] | None = None) -> int:
-        """The number of values in one trace on so many rows, at these sites or all."""
-        return sum(
-            site["value"].numel() * (2 if self.row_dim(site) is None else rows) // 2
-            for site in map(self.sites.__getitem__, self.sites if names is None else names)
-        )
-
-    def check_rows_are_plated(self) -> None:
-        """Raise unless every observation of the data can be told apart by row."""
-        observed = (is_data(site) and self.row_dim(site) for site in self.sites.values())
-        if self.unplated or not any(observed):
-            fault = f"observes {self.unplated} outside" if self.unplated else "observes nothing in"
-            raise ValueError(
-                f"The model {fault} a plate over the rows of the data. Pass the targets too, and "
-                'observe them inside pyro.plate("data", len(x)).'
-            )
+        """The number of values in a call on so many rows, at these sites or all."""
+        total = 0
+        for site in map(self.sites.__getitem__, self.sites if names is None else names):
+            name, size = self.row_plate(site), site["value"].numel()
+            total += size * rows // self.plates[name].size if name and self.row_dim(site) else size
+        return total
 
 
-def few_row_traces(function: Callable[..., Any], batch: Rows) -> list[Trace]:
-    """Traces on two rows and on three, which leave no mark on weights, store or generators."""
-    # The third row repeats the first, so that a plate over the groups seen does not grow too.
-    rows = min(2, count_rows("data", batch))
-    with quietly(), _FlowsUnsolved():
-        try:
-            return [trace(function, take_rows(batch, torch.arange(n) % rows)) for n in (2, 3)]
-        except Exception as error:
-            error.add_note(
-                "This came from running the program on a few rows, to find its plate over them. "
-                "Pass all that has rows as data, and leave subsampling to the caller: no "
-                "subsample_size. A program that only runs on the whole data set can be fitted "
-                "with batch_size set to the number of rows, and no validation."
-            )
-            raise
+def traced_twice(function: Callable[..., Any], batch: Rows) -> tuple[Layout, Layout]:
+    """On one row less than ``batch`` has, and with the first row again in its place.
+
+    That adds no group, so a plate over the groups that occur does not grow as well.
+    """
+    rows = max(1, count_rows("data", batch) - 1)
+    fewer, more = (take_rows(batch, torch.arange(count) % rows) for count in (rows, rows + 1))
+    return Layout.traced(function, fewer), Layout.traced(function, more)
+
+
+def growing_plates(fewer: Layout, more: Layout) -> list[str]:
+    """Those that gain an item with the added row."""
+    return [
+        name
+        for name, plate in more.plates.items()
+        if plate.dim and name in fewer.plates and plate.length == fewer.plates[name].length + 1
+    ]
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Run a program only to look at it."""
+    """Run a program only to look at it, leaving no mark on weights, store or generators."""
     store = pyro.get_param_store()
-    before = set(store)
     with forked(), torch.no_grad(), poutine.block(), evaluating_all():
+        before = set(store)
         try:
             yield
         finally:
             forget(set(store) - before)
 
 
-def sample_sites(found: Trace) -> dict[str, Any]:
-    """The random variables of a trace, by name."""
-    return {
-        name: site
-        for name, site in found.nodes.items()
-        if site["type"] == "sample" and not site_is_subsample(site)
-    }
+class Unsolved(FlowDistribution):
+    """A flow's shapes, and a stand-in for its density that depends on the same values."""
 
-
-def is_data(site: Any) -> bool:
-    """Whether ``site`` is an observation, and not a ``pyro.deterministic``."""
-    return site["is_observed"] and not site["infer"].get("_deterministic")
-
-
-def _frames(sites: dict[str, Any]) -> dict[str, Any]:
-    stacks = (site["cond_indep_stack"] for site in sites.values())
-    return {frame.name: frame for stack in stacks for frame in stack if frame.vectorized}
-
-
-class _Unsolved(FlowDistribution):
-    def rsample(self, sample_shape: Any = ()) -> torch.Tensor:
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
         return self._to_points(self._noise(sample_shape), 1.0)
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        total = value.flatten(value.dim() - self.event_dim).sum(-1) if self.event_dim else value
+        if self.context is None:
+            return total
+        return total + self.context.flatten(-len(self.flow.context_shape or ())).sum(-1)
 
-class _FlowsUnsolved(Messenger):
-    """Only shapes matter here, so a latent flow takes a draw of its source."""
+
+class _ForShapes(Messenger):
+    """Notes how plates get their items. Those that subsample stay within the data's ``rows``."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.rows = rows
+        self.subsampling: set[str] = set()
+        self.given: set[str] = set()
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and isinstance(innermost(msg["fn"]), FlowDistribution):
-            msg["value"] = with_flow_as(_Unsolved, msg["fn"]).sample()
+        if not site_is_subsample(msg):
+            if msg["value"] is None and isinstance(innermost(msg["fn"]), FlowDistribution):
+                msg["value"] = with_flow_as(Unsolved, msg["fn"]).sample()
+        elif msg["value"] is not None:
+            self.given.add(msg["name"])
+        elif (plate := msg["fn"]).subsample_size is not None:
+            self.subsampling.add(msg["name"])
+            indices = torch.arange(plate.subsample_size, device=plate.device)
+            msg["value"] = indices % min(plate.size, self.rows or plate.size)

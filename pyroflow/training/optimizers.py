@@ -1,6 +1,7 @@
 """The update rules of ``fit``: for networks, for posteriors, and for stacks of hidden layers."""
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Adam:
-    """torch's fused Adam, with its state in plain lists that exist before the first step."""
+    """torch's Adam, with its state in plain lists that exist before the first step."""
 
     square_decay = 0.99
 
@@ -44,18 +45,29 @@ class Adam:
         self.state[weight] = [torch.zeros_like(weight), torch.zeros_like(weight), steps]
 
     def step(self, gradients: dict[Tensor, Tensor], rate: float, done: float) -> None:
-        means, squares, steps = map(list, zip(*map(self.state.__getitem__, gradients), strict=True))
-        adam(
-            *([*gradients], [*gradients.values()], means, squares, [], steps),
-            fused=True,
-            lr=rate,
-            beta1=0.9,
-            beta2=self.square_decay,
-            eps=1e-8,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
+        groups: dict[bool, list[list[Tensor]]] = defaultdict(list)
+        for weight, gradient in gradients.items():
+            parts = [weight, gradient.to_dense(), *self.state[weight]]
+            groups[_can_fuse(*parts[:3])].append(parts)
+        for fused, group in groups.items():
+            weights, own, means, squares, steps = map(list, zip(*group, strict=True))
+            adam(
+                *(weights, own, means, squares, [], steps),
+                fused=fused,
+                foreach=False,
+                lr=rate,
+                beta1=0.9,
+                beta2=self.square_decay,
+                eps=1e-8,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+
+
+def _can_fuse(weight: Tensor, gradient: Tensor, mean: Tensor) -> bool:
+    """The fused kernel takes real numbers, and walks through memory with no regard to strides."""
+    return not weight.is_complex() and weight.stride() == gradient.stride() == mean.stride()
 
 
 class VariationalAdam(Adam):
@@ -68,7 +80,8 @@ class VariationalAdam(Adam):
         super().step(gradients, 10 * rate, done)
         # At first the steps grow with the parameter, so that it can reach any magnitude.
         for weight, old in before.items():
-            weight.copy_(old.lerp(weight, old.abs().clamp(min=1) ** min(1, 2 - 4 * done)))
+            growth = old.abs().clamp(min=1) ** min(1, 2 - 4 * done)
+            weight.copy_(old.lerp(weight, growth.to(old.dtype)))
 
 
 class Muon:

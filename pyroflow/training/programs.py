@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.poutine import Trace
 from torch import nn
 
-from pyroflow.rows import Rows, as_tensors
+from pyroflow.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,11 @@ class Program:
         parallel = getattr(program, "parallel", False) is True
         return cls(model, guide, modules, parallel, tuple(holders))
 
-    def convert(self, name: str, data: Rows) -> Rows:
-        """``data`` as tensors; arrays take the dtype of the program's weights."""
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """That of its weights, which the data's floats take."""
         like = self._some_weight()
-        return as_tensors(name, data, None if like is None else like.dtype)
+        return None if like is None else like.real.dtype
 
     @property
     def layers(self) -> list[nn.Module]:

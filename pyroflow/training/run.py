@@ -13,10 +13,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyroflow.modes import forked
-from pyroflow.rows import Rows, count_rows
+from pyroflow.rows import Rows
 from pyroflow.training.batching import Schedule
 from pyroflow.training.checkpoints import Keeper
-from pyroflow.training.feeding import Batches
+from pyroflow.training.feeding import Batches, size_of
 from pyroflow.training.ranks import Ranks
 from pyroflow.training.stepping import Stepper
 
@@ -170,7 +170,7 @@ class Run:
         due = self.keeper is not None and not ranks.rank and self.keeper.due
         with ranks.together(due, 0, 0) as totals:
             if (batch := next(batches, None)) is not None:
-                rows = count_rows("data", batch)
+                rows = size_of(batch)
                 if self.before_step is not None:
                     self.before_step(weights.steps)
                     self.stepper.refresh()
@@ -189,7 +189,7 @@ class Run:
         loss, gradients = (
             result if ranks.size == 1 and result else self._pool(result, rows / all_rows)
         )
-        if schedule.copied:
+        if schedule.whole:
             all_rows /= ranks.size
         share = all_rows / self.batches.rows if schedule.scaled and self.batches.rows else 1
         self.unread.append((loss, share, batch, weights.steps + 1))
@@ -204,9 +204,9 @@ class Run:
     def _pool(self, result: Any, share: float) -> tuple[Tensor, list[Any]]:
         """The loss and gradients of the batch that all processes' rows make up."""
         weights = [*self.weights.average]
-        loss, gradients = result or (weights[0].new_zeros(()), [None] * len(weights))
+        loss, gradients = result or (weights[0].real.new_zeros(()), [None] * len(weights))
         factor = share if self.schedule.scaled else 1.0
-        parts = [loss.to(weights[0]) * factor]
+        parts = [loss.to(weights[0].real) * factor]
         for weight, gradient in zip(weights, gradients, strict=True):
             parts.append(torch.zeros_like(weight) if gradient is None else gradient * factor)
         self.ranks.add_up(parts, [b for b in self.weights.buffers if b.is_floating_point()])

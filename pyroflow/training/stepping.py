@@ -16,9 +16,9 @@ from pyroflow.checks import trusting
 from pyroflow.modes import watching
 from pyroflow.module import registered
 from pyroflow.rows import Rows
-from pyroflow.training.layout import sample_sites
 from pyroflow.training.programs import Program, arguments, trace
 from pyroflow.training.replay import Replayer, settings
+from pyroflow.training.sites import sample_sites
 from pyroflow.training.weights import Weights
 
 # A recording costs about twenty steps, and one made in the first epoch only serves for that.

@@ -1,6 +1,7 @@
 """A program's weights during a fit: their optimiser, their running average and their best copy."""
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -158,8 +159,15 @@ class Weights:
         for layer in self.program.layers:
             if isinstance(layer, MemberLinear) and layer.orthogonal and layer.weight in found:
                 found[layer.weight] = self.muon
+        holders = Counter(weight.untyped_storage() for weight in found)
         for weight, optimizer in found.items():
             if weight not in self.average:
+                # A slice of a user's tensor gets memory of its own, unless weights share that.
+                if (
+                    weight.nbytes != weight.untyped_storage().nbytes()
+                    and holders[weight.untyped_storage()] == 1
+                ):
+                    weight.data = weight.detach().clone(memory_format=torch.contiguous_format)
                 weight.grad = None
                 self.average[weight], self.kept[weight] = (weight.detach().clone() for _ in "ak")
                 optimizer.add(weight)

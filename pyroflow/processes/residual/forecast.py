@@ -65,6 +65,22 @@ class Forecast(NamedTuple):
             torch.cat([self.parameters, self.fallback], 1),
         )
 
+    def components(self, levels: Tensor) -> tuple[Any, Tensor]:
+        """A random component of each row's mixture, ``(N, draws)``, and whether it is a fallback.
+
+        The draws' uniform ``levels`` choose the member, so that all rows take the same.
+        """
+
+        def chosen(log_weights: Tensor, parameters: Tensor) -> Tensor:
+            bounds = log_weights.softmax(1).cumsum(1)[:, None, :-1]
+            index = (levels.to(bounds)[:, None] > bounds).sum(-1)
+            return parameters.take_along_dim(index[..., None], 1)
+
+        chance = self.log_orphan.exp().sum(1, keepdim=True)
+        is_orphan = torch.rand_like(chance.expand(-1, len(levels))) < chance
+        members, fallbacks = chosen(*self[1:3]), chosen(*self[3:])
+        return self.outcome.distribution(fallbacks.where(is_orphan[..., None], members)), is_orphan
+
     @staticmethod
     def average(forecasts: Sequence["Forecast"]) -> "Forecast":
         """The equal mixture of several forecasts for the same rows."""

@@ -1,0 +1,237 @@
+"""The estimators as subjects of the diagnostics."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from sklearn.base import is_classifier
+from torch import Tensor
+
+from pyroflow.diagnostics.subject import WEIGHED_ROWS, Subject, among, by_content, moments_of
+from pyroflow.estimators.base import check_rows
+from pyroflow.estimators.inputs import take
+from pyroflow.flows.distribution import FlowDistribution
+from pyroflow.inference.predictive import Sites, check_entries
+from pyroflow.inference.readings import ROW, Site, is_angle
+from pyroflow.modes import predicting
+from pyroflow.processes.process import Connectivity
+from pyroflow.processes.residual.forecast import Forecast
+from pyroflow.rows import as_plain, row_keys, take_rows
+
+
+class EstimatorSubject(Subject):
+    takes: tuple[str, ...] = ()
+    checked_groups: Collection[str] = ("predictions",)
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.options.pop("parallel", None)
+        if unknown := self.options.keys() - {*self.takes}:
+            raise TypeError(f"A {type(self.fitted).__name__} takes no {sorted(unknown)}.")
+        self.rows = np.shape(self.X)[0]
+        if self.y is not None:
+            check_rows(self.y, self.rows)
+
+    def some(self, most: int) -> Subject:
+        keys = _keys(self.X) + (0 if self.y is None else 3 * _keys(self.y))
+        index = by_content(keys, most)
+        options = {name: _rows(value, index, self.rows) for name, value in self.options.items()}
+        parts = (_rows(part, index, self.rows) for part in (self.X, self.y))
+        return type(self)(self.fitted, next(parts), next(parts), options)
+
+    def labels(self) -> dict[str, Any]:
+        is_named = isinstance(self.X, pd.DataFrame) and not hasattr(self.fitted, "predict")
+        columns = self.fitted.columns_ if is_named else getattr(self.fitted, "target_names_", None)
+        return super().labels() | {
+            "column": columns,
+            "class": getattr(self.fitted, "classes_", None),
+        }
+
+    def groups(self, names: Collection[str], num_samples: int) -> dict[str, Sites]:
+        """The rows are new to the model, so its predictions are the posterior predictive."""
+        posterior, targets = self._draws(num_samples, "posterior" in names)
+        has_data = any(site.observed is not None for site in targets.values())
+        found = {"posterior": posterior, "predictions": targets}
+        found["posterior_predictive"] = targets if has_data else {}
+        return {name: sites for name, sites in found.items() if name in names}
+
+    def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
+        raise NotImplementedError
+
+
+class Supervised(EstimatorSubject):
+    def log_density(self, num_samples: int) -> np.ndarray:
+        return self.fitted.log_prob(self.X, self.y)
+
+    def _numbers(self, draws: np.ndarray) -> Site:
+        observed = None
+        if self.y is not None:
+            observed = self.fitted._target_matrix(self.y, self.rows).reshape(draws.shape[1:])
+        return Site(draws, [ROW, "column"][: draws.ndim - 1], observed)
+
+
+class FNPSubject(Supervised):
+    def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
+        """Each draw takes one member for all rows. A row with no parent knows nothing of its y."""
+        fitted, of_classes = self.fitted, is_classifier(self.fitted)
+        if of_classes and not with_latents:  # each draw's probabilities can be many
+            positions = fitted.classes_.searchsorted(fitted.sample(self.X, count, _seed()))
+            return {}, {"y": self._labels(positions)}
+        check_entries(
+            self.rows * len(fitted.classes_ if of_classes else fitted.target_scale_), count
+        )
+        levels = (torch.randperm(count) + torch.rand(count)) / count  # stratified
+
+        def draw(forecast: Forecast) -> list[Tensor]:
+            outcome, is_orphan = forecast.components(levels)
+            y = outcome.sample()
+            if of_classes:
+                return [outcome.probs, y]
+            return [y.where(is_orphan[..., None], outcome.mean), y]
+
+        means, y = (part.swapaxes(0, 1) for part in fitted._summarise(self.X, draw))
+        if not of_classes:
+            site = self._numbers(fitted._values(y))
+            return {"f": Site(fitted._values(means), site.dims)}, {"y": site}
+        return {"p": Site(means, [ROW, "class"])}, {"y": self._labels(y)}
+
+    def _labels(self, positions: np.ndarray) -> Site:
+        observed = None if self.y is None else self.fitted._convert_y(self.y, self.rows).numpy()
+        return Site(positions, [ROW], observed, self.fitted.predict_proba(self.X))
+
+    def connectivity(self) -> Connectivity | None:
+        return self.fitted.program_.connectivity(self._inputs)
+
+    def among_references(self) -> Tensor | None:
+        return among(self._inputs, self.fitted.program_.reference.rows)
+
+    @cached_property
+    def _inputs(self) -> Tensor:
+        return self.fitted.inputs_(self.fitted._checked(self.X)).nan_to_num()
+
+
+class FlowRegressorSubject(Supervised):
+    def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
+        noise, y = _flow_draws(self.fitted, count, self.rows, self.fitted._context(self.X))
+        return noise, {"y": self._numbers(self.fitted._shaped(y))}
+
+    def flows(self) -> list[FlowDistribution]:
+        return [self.fitted.density_.given(self.fitted._context(self.X))]
+
+
+class Unsupervised(EstimatorSubject):
+    def _site(self, draws: np.ndarray, observed: np.ndarray, angles: bool = False) -> Site:
+        shape = np.shape(self.X)
+        observed = observed.reshape(shape if len(shape) > 2 else (self.rows, -1))
+        dims = ["column"] if observed.ndim == 2 else [f"x_dim_{k}" for k in range(len(shape) - 1)]
+        return Site(draws.reshape(-1, *observed.shape), [ROW, *dims], observed, angles=angles)
+
+
+class FlowDensitySubject(Unsupervised):
+    def log_density(self, num_samples: int) -> np.ndarray:
+        return self.fitted.score_samples(self.X)
+
+    def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
+        observed = self.fitted._points(self.X).numpy()
+        noise, x = _flow_draws(self.fitted, count, self.rows, None)
+        return noise, {"x": self._site(x.numpy(), observed, is_angle(self.fitted.density_))}
+
+    def flows(self) -> list[FlowDistribution]:
+        return [self.fitted.density_.given(None)]
+
+
+class AutoencoderSubject(Unsupervised):
+    takes = "covariates", "exposure"
+    checked_groups = "posterior", "predictions"
+
+    def log_density(self, num_samples: int) -> np.ndarray:
+        return self.fitted.score_samples(self.X, num_samples, **self.options)
+
+    @torch.no_grad()
+    def groups(self, names: Collection[str], num_samples: int) -> dict[str, Sites]:
+        vae, (observed, rows) = self.fitted.program_, self._given
+        check_entries(observed.size + self.rows * (vae.u_features + vae.z_features), num_samples)
+        if self.fitted.likelihood == "bernoulli":
+            observed = self.fitted._observed(rows, self.fitted._posterior())[0].x.numpy()
+
+        def drawn(distributions: Any) -> Sites:
+            each = [self.fitted.codec_.to_matrix(d.sample(), on_grid=True) for d in distributions]
+            return {"x": self._site(np.stack(each), observed)}
+
+        codes = vae.codes(rows)
+        latents = torch.distributions.Normal(codes.loc, codes.variance.sqrt()).sample(
+            (num_samples,)
+        )
+        u, z = latents.tensor_split([vae.u_features], -1)
+        named = {"u": u, "z": z}.items()
+        found = {"posterior": {n: Site(v.numpy(), [ROW, f"{n}_dim_0"]) for n, v in named}}
+        found["predictions"] = drawn(vae.generate(self.rows, *rows[1:]) for _ in range(num_samples))
+        if "posterior_predictive" in names:
+            with predicting():
+                pairs = zip(u, z, strict=True)
+                found["posterior_predictive"] = drawn(
+                    vae.decode(*pair, rows._replace(x=None)) for pair in pairs
+                )
+        return found
+
+    def log_weights(self, num_samples: int) -> Tensor | None:
+        posterior, some = self.fitted._posterior(), take_rows(self._given.rows, slice(WEIGHED_ROWS))
+        rows, own = self.fitted._observed(some, posterior)
+        found = posterior.draws(rows, 48 * -(-num_samples // 48), own)
+        return torch.cat([draws.fit - draws.cost for draws in found])
+
+    def own_latents(self, posterior: Sites) -> Any:
+        return moments_of(posterior.values())
+
+    def among_references(self) -> Tensor | None:
+        return self.fitted.program_.calibrated_prior().own(self._given.rows.x) >= 0
+
+    def flows(self) -> list[FlowDistribution]:
+        vae, rows = self.fitted.program_, take_rows(self._given.rows, slice(WEIGHED_ROWS))
+        prior = vae.calibrated_prior()
+        with predicting():
+            parts = prior.of_u(), vae.decode(*prior.split(vae.codes(rows).loc), rows)
+        return [part for part in parts if isinstance(part, FlowDistribution)]
+
+    @cached_property
+    def _given(self) -> Any:
+        given = self.fitted._given(self.X, **self.options)
+        return given._replace(rows=self.fitted.program_.conform(*given.rows))
+
+
+def _flow_draws(fitted: Any, count: int, rows: int, context: Tensor | None) -> tuple[Sites, Tensor]:
+    """A flow's only latent is the source point z, which decides the value."""
+    check_entries(rows * fitted.density_.flow.space.size, count)
+    noise = fitted._noise(count, (rows,), _seed())
+    site = Site(noise.flatten(2).numpy(), [ROW, "z_dim_0"])
+    return {"z": site}, fitted._decode(noise, context)
+
+
+def _seed() -> int:
+    return int(torch.randint(2**31 - 1, ()))
+
+
+def _keys(table: Any) -> np.ndarray:
+    """A hash of each row."""
+    if sparse.issparse(table):
+        table = table @ np.random.default_rng(0).random((table.shape[1], 1))
+    if not isinstance(table, pd.DataFrame | pd.Series):
+        table = np.asarray(as_plain(table))
+        if table.dtype.kind in "biuf":
+            return row_keys(torch.tensor(table.astype(np.float32))).numpy()
+        table = pd.DataFrame(table)
+    return pd.util.hash_pandas_object(table, index=False).to_numpy().view(np.int64)
+
+
+def _rows(value: Any, index: np.ndarray, rows: int) -> Any:
+    if isinstance(value, dict):
+        return {name: _rows(part, index, rows) for name, part in value.items()}
+    if not np.ndim(value) or np.shape(value)[0] != rows:
+        return value
+    if isinstance(value, list | tuple):
+        return [value[i] for i in index]
+    return take(value.tocsr() if sparse.issparse(value) else value, index)

@@ -1,0 +1,174 @@
+"""Whether a program may be called on a part of its rows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
+from torch import Tensor, nn
+
+from pyroflow.checks import trusting
+from pyroflow.flows.distribution import FlowDistribution
+from pyroflow.flows.matching import innermost, with_flow_as
+from pyroflow.modes import is_predicting
+from pyroflow.reach import Reach
+from pyroflow.rows import Rows, count_rows, map_rows
+from pyroflow.training.feeding import Batches
+from pyroflow.training.layout import (
+    Layout,
+    PlateNames,
+    Unsolved,
+    growing_plates,
+    quietly,
+    traced_twice,
+)
+from pyroflow.training.programs import Program
+from pyroflow.training.sites import has_data, is_data
+
+TRIAL_ROWS = 128
+
+
+class NeedsAllRows(Exception):
+    """The program's result would change. The message gives the reason and a remedy."""
+
+
+def minibatch_layout(
+    program: Program, batches: Batches, size: int, plate: PlateNames
+) -> tuple[Layout, bool]:
+    """The layout of a call on one batch, and whether its plate stands for all the rows.
+
+    Raises:
+        NeedsAllRows: If calls on batches do not add up to the call on all the rows.
+    """
+    if not batches.are_rows:
+        raise NeedsAllRows("the data's parts differ in length. Pass one entry for each row")
+    batch = batches.first(min(size, TRIAL_ROWS))
+    with quietly():
+        with _on_a_batch():
+            fewer, layout = traced_twice(program.model, batch)
+        layout = layout.over(growing_plates(fewer, layout))
+        _check_plates(fewer, layout, plate)
+        scaled = _is_scaled(fewer, layout)
+        _check_guide(program.guide, layout, batch)
+    # With subsample=, or with a DataLoader, the user has said that rows can be taken apart.
+    if batches.loader is None and not _is_told_its_rows(layout):
+        _check_rows_are_independent(program, layout, batch)
+    return layout, scaled
+
+
+@contextmanager
+def _on_a_batch() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise NeedsAllRows("the program does not run on a part of the rows") from error
+
+
+def _is_told_its_rows(layout: Layout) -> bool:
+    return all(layout.plates[name].is_given for name in layout.row_plates)
+
+
+def _check_plates(fewer: Layout, layout: Layout, plate: PlateNames) -> None:
+    _check_none_subsamples(layout)
+    if plate is not None and set(layout.over(plate).row_plates) != set(layout.row_plates):
+        raise NeedsAllRows(f"plate {plate!r} is not the one that follows the rows. Drop plate")
+    if not layout.row_plates or any(
+        name not in fewer.sites or site["value"].shape != fewer.sites[name]["value"].shape
+        for name, site in layout.sites.items()
+        if is_data(site) and not layout.row_plate(site)
+    ):
+        raise NeedsAllRows("no plate that follows the rows holds all that is observed. Add one")
+
+
+def _is_scaled(fewer: Layout, layout: Layout) -> bool:
+    sized = [layout.plates[n].full_size == fewer.plates[n].full_size for n in layout.row_plates]
+    if all(sized) or (is_predicting() and _is_told_its_rows(layout)):  # predictions have no scale
+        return True
+    shared = [
+        name
+        for name, site in layout.sites.items()
+        if not (layout.row_plate(site) or site["infer"].get("_deterministic"))
+    ]
+    if shared or any(sized):
+        raise NeedsAllRows(
+            f"the plate's size is the batch's, which underweights the data against {shared}. Give "
+            'it the size of the data, as in pyro.plate("data", N, subsample=torch.arange(len(x)))'
+        )
+    return False
+
+
+def _check_none_subsamples(layout: Layout) -> None:
+    if names := [name for name, plate in layout.plates.items() if plate.subsamples]:
+        raise NeedsAllRows(f"plate {names[0]!r} draws batches of its own. Set its subsample_size")
+
+
+def _check_guide(guide: Any, layout: Layout, batch: Rows) -> None:
+    """An autoguide is not run here, since its first call fixes its shapes."""
+    holders = (part for part in Reach([guide]).parts.values() if isinstance(part, nn.Module))
+    automatic = [
+        part
+        for holder in holders
+        for part in holder.modules()
+        if isinstance(part, AutoGuide | AutoMessenger)
+    ]
+    if _is_told_its_rows(layout) and any(getattr(part, "create_plates", 0) for part in automatic):
+        return
+    for part in automatic:
+        if isinstance(part, AutoGuideList | AutoCallable):
+            continue
+        sites = Layout.traced(part.model, batch).sites.items()
+        amortized = getattr(part, "amortized_plates", ())
+        local = [n for n, s in sites if not s["is_observed"] and layout.row_plate(s)]
+        if local and not (is_predicting() and amortized):
+            raise NeedsAllRows(
+                f"the autoguide has parameters for each row at {local}, and cannot tell which rows "
+                "a batch holds. Pass the rows' indices as data, and give it create_plates"
+            )
+    if layout.has_latents and not automatic and not _is_told_its_rows(layout):
+        with _on_a_batch():  # it fails if it has a parameter for each row
+            guided = traced_twice(guide, batch)[1]
+        _check_none_subsamples(guided)
+
+
+def _check_rows_are_independent(program: Program, layout: Layout, batch: Rows) -> None:
+    """Spoil every second row, and see if the others' densities notice, as those of a series do.
+
+    Floats become NaN, which spreads even through weights that are still 0.
+    """
+    rows = count_rows("data", batch)
+    odd = torch.arange(rows) % 2 == 1
+
+    def spoiled(part: Tensor) -> Tensor:
+        other = torch.full_like(part, torch.nan) if part.is_floating_point() else part.roll(1, 0)
+        return torch.where(odd.to(part.device).view(-1, *[1] * (part.dim() - 1)), other, part)
+
+    def densities(latents: dict[str, Tensor], data: Rows) -> dict[str, Tensor]:
+        sites = Layout.traced(poutine.condition(program.model, latents), data).sites
+        found = {}
+        for name, site in sites.items():
+            if (dim := layout.row_dim(site)) and (has_data(site) or name in latents):
+                is_flow = isinstance(innermost(site["fn"]), FlowDistribution)
+                distribution = with_flow_as(Unsolved, site["fn"]) if is_flow else site["fn"]
+                found[name] = distribution.log_prob(site["value"]).movedim(dim, 0)[::2]
+        return found
+
+    affected = []
+    # A model that refuses NaN cannot be tried, and is taken at its plate's word.
+    with suppress(Exception), quietly(), pyro.validation_enabled(False), trusting():
+        sites = Layout.traced(program.model, batch).sites
+        latents = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
+        first, again, changed = (
+            densities(latents, data) for data in (batch, batch, map_rows(spoiled, batch))
+        )
+        for name, usual in first.items():
+            is_noisy = not usual.allclose(again[name], equal_nan=True)
+            differs = not is_noisy and not usual.allclose(changed[name], 1e-4, 1e-5, True)
+            if differs or (changed[name].isnan() & ~usual.isnan()).any():
+                affected.append(name)
+    if affected:
+        raise NeedsAllRows(
+            f"a row's density at {affected} depends on other rows. Pass lags and the like as data"
+        )
