@@ -1,11 +1,22 @@
+import collections
+import contextlib
+import itertools
+import lzma
 import math
+import re
+from concurrent.futures import ThreadPoolExecutor
 
+import kinds
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from accelerator import DEVICE, accelerator
 from examples import assert_mean
 from pyro.infer import Predictive, Trace_ELBO
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import pyroflow as pf
 from pyroflow.inference.importance import pareto_k
@@ -203,10 +214,311 @@ def test_models_whose_simulations_would_mislead_are_refused():
         theta = pyro.sample("theta", dist.Normal(torch.zeros(2), 1).to_event(1))
         pyro.sample("y", dist.Normal(theta.sum(), 1), obs=y)
 
+    def seldom_wider(y):
+        inner = pyro.sample("inner", dist.Uniform(0, 1 + pyro.sample("on", dist.Bernoulli(0.05))))
+        pyro.sample("y", dist.Normal(inner, 1), obs=y)
+
     for call, message in (
+        (lambda: amortize(seldom_wider, torch.ones(()), latents=["inner"]), "support of 'inner'"),
         (lambda: amortize(bounded, torch.ones(()), latents=["inner"]), "support of 'inner'"),
         (lambda: amortize(sums_over_draws, torch.ones(())), "does not broadcast"),
         (lambda: amortize(bounded, torch.ones(10)), r"pyro\.plate"),
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def quick(model, *args, **options):
+    return amortize(model, *args, **{"steps": 1, "num_simulations": 100} | options)
+
+
+def seeded(method, *args, num_samples=30, **kwargs):
+    """The draws of ``sample``, or the weights of ``importance_sample``, as one list."""
+    torch.manual_seed(0)
+    found = method(*args, num_samples=num_samples, **kwargs)
+    parts = found.values() if isinstance(found, dict) else [found.log_weights]
+    return [part.tolist() for part in parts]
+
+
+def grid(y=None):
+    level = pyro.sample("level", dist.Normal(0.0, 2.0))
+    with pyro.plate("columns", 5), pyro.plate("rows", 2):
+        pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+
+def line(y=None):
+    level = pyro.sample("level", dist.Normal(0.0, 2.0))
+    with pyro.plate("data", 10):
+        pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "right", "wrong"),
+    [(grid, (2, 5), [(5, 2), (10,), (2, 5, 1), (5,)]), (line, (10,), [(10, 1), (2, 5), ()])],
+)
+def test_an_observation_of_another_shape_is_refused_everywhere(model, right, wrong):
+    guide = quick(model, y := torch.randn(right))
+    ways = [
+        lambda y: quick(model, y),
+        guide.sample,
+        guide.importance_sample,
+        lambda y: guide.sample(y=y),
+        lambda y: guide.sample(observation={"y": y}),
+        lambda y: guide.importance_sample(observation={"y": y}),
+        Predictive(model, guide=guide, num_samples=2),
+        lambda y: Trace_ELBO().loss(model, guide, y),
+    ]
+    for way, shape in itertools.product(ways, wrong):
+        message = f"'y' is observed with shape {shape}, but simulates shape {right}"
+        with pytest.raises(ValueError, match=re.escape(message)):
+            way(torch.zeros(shape))
+    assert seeded(guide.sample, y[None]) == seeded(guide.sample, y)  # Pyro reads these alike
+
+
+FORMS = {
+    "list": torch.Tensor.tolist,
+    "array": lambda x: x.double().numpy(),
+    "reversed array": lambda x: x.flip(0).numpy()[::-1],
+    "integer array": lambda x: x.long().numpy(),
+    "float64": torch.Tensor.double,
+    "int64": torch.Tensor.long,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Pareto k")
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_every_form_of_data_and_covariates_gives_the_tensors_result(form, guide):
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", 3):
+            pyro.sample("y", dist.Bernoulli(logits=slope * x.tanh()), obs=y)
+
+    x, y = torch.tensor([-1.0, 0.0, 2.0]), torch.tensor([0.0, 1.0, 1.0])
+    named = {"counts": form(DATA[0]), "heads": form(DATA[1])}
+    for method in guide.sample, guide.importance_sample:
+        assert seeded(method, **named) == seeded(method, observation=named) == seeded(method, *DATA)
+    guides = []
+    for example in y, form(y):
+        torch.manual_seed(0)
+        guides.append(quick(model, x, example))
+    for method in "sample", "importance_sample":
+        expected = seeded(getattr(guides[0], method), x, y)
+        assert all(seeded(getattr(g, method), form(x), form(y)) == expected for g in guides)
+
+
+@pytest.mark.filterwarnings("ignore:Pareto k")
+def test_a_number_is_not_rounded_to_the_examples_integers():
+    guide = quick(kinds.simulator, torch.tensor(1))
+    for method in guide.sample, guide.importance_sample:
+        expected = seeded(method, observation={"x": torch.tensor(0.7)})
+        assert seeded(method, 0.7) == seeded(method, observation={"x": np.float64(0.7)}) == expected
+        assert seeded(method, 0) != expected
+
+
+def twice(a=None, b=None):
+    mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+    pyro.sample("a", dist.Normal(mean, 1.0), obs=a)
+    pyro.sample("b", dist.Normal(mean, 1.0), obs=b)
+
+
+def test_no_data_is_ignored_or_taken_from_the_example_in_silence(guide):
+    one = torch.ones(())
+    infers_b = quick(twice, one)
+    for call, message in (
+        (lambda: guide.sample(*DATA, observation={"head": DATA[1]}), r"has \['head'\]"),
+        (lambda: guide.importance_sample(*DATA, observation={"rate": 3.0}), r"has \['rate'\]"),
+        (lambda: guide.sample(observation={"counts": DATA[0]}), "does not observe 'heads'"),
+        (lambda: infers_b.sample(one, one), r"observes \['b'\] here, which the guide infers"),
+        (Predictive(twice, guide=infers_b, num_samples=1), "does not observe 'a'"),
+        (lambda: infers_b.sample(observation={"a": np.ma.masked}), "'a' must be finite"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(TypeError, match="observation is a Tensor"):
+        infers_b.sample(observation=one)
+    with pytest.raises(TypeError, match="'a' must hold numbers"):
+        infers_b.sample(observation={"a": "many"})
+
+
+def test_the_weights_count_the_data_that_is_passed_and_not_the_examples():
+    guide = amortize(twice, torch.ones(()), torch.tensor(9.0), observed=["a"], steps=1)
+    alone = dist.Normal(0, 2**0.5).log_prob(torch.ones(()))
+    both = dist.MultivariateNormal(torch.zeros(2), 1 + torch.eye(2)).log_prob(torch.ones(2))
+    weighted = guide.importance_sample(observation={"a": 1.0}), guide.importance_sample(1.0, 1.0)
+    found = [draws.log_evidence for draws in weighted]
+    assert found == pytest.approx([alone.item(), both.item()], abs=0.03)
+
+
+def counted(runs):
+    """A model with supports of its own that never move, which counts its starts and its ends."""
+
+    def model(x, y):
+        runs["started"] += 1
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 0.3))
+        shift = pyro.sample("shift", dist.Normal(0.0, scale))
+        with pyro.plate("data", 2):
+            level = pyro.sample("level", dist.Uniform(x, x + 1))
+            runs["simulated"] += 1
+            pyro.sample("y", dist.Normal(level + float(shift), 0.1), obs=y)
+
+    return model
+
+
+def test_the_simulator_runs_only_to_read_the_arguments(tmp_path):
+    runs, x, y = collections.Counter(), torch.tensor([3.0, -7.0]), torch.tensor([3.5, -6.5])
+
+    def count(call, *args, **kwargs):
+        runs.clear()
+        call(*args, **kwargs)
+        return runs["started"], runs["simulated"]
+
+    guide = quick(model := counted(runs), x, y, parallel=False)
+    assert count(guide.sample, observation={"y": y}) == (0, 0)
+    assert count(guide.sample, x.clone(), y + 0.1) == (1, 1)
+    assert count(pyro.poutine.trace(guide), x, y + 0.1) == (2, 1)
+    pf.save(guide, tmp_path / "guide")
+    loaded = pf.load(tmp_path / "guide", model)
+    assert count(loaded.sample, observation={"y": y}) == (2, 1)
+    assert count(loaded.sample, observation={"y": y}) == (0, 0)
+    draws = loaded.sample(x, y)
+    assert ((x <= draws["level"]) & (draws["level"] <= x + 1)).all()
+    assert seeded(loaded.sample, x, y) == seeded(guide.sample, x, y)
+
+
+def test_a_covariate_whose_effect_is_off_in_the_first_run_is_still_checked():
+    def model(x, y):
+        slope, on = pyro.sample("slope", dist.Normal(0, 1)), pyro.sample("on", dist.Bernoulli(0.5))
+        pyro.sample("y", dist.Normal(slope + (on != first) * x, 1), obs=y)
+
+    torch.manual_seed(0)
+    first, one = [dist.Normal(0, 1).sample(), dist.Bernoulli(0.5).sample()][1], torch.ones(())
+    with pytest.raises(ValueError, match="change the model itself"):
+        quick(model, one, one, latents=["slope"]).sample(2 * one, one)
+
+
+def written(top):
+    bounds = torch.zeros(2)
+    bounds[1:].copy_(top)
+    return bounds[1]
+
+
+# The prior has top over 3.5 about once in 4,000 runs, so no trial run would show those bounds move.
+BOUNDS = {
+    "tensor": lambda top: top,
+    "written in place": written,
+    "list of tensors": lambda top: torch.tensor([top, top])[0],
+    "number": lambda top: top.item(),
+    "list": lambda top: top.tolist(),
+    "numpy": lambda top: float(top.numpy()),
+    "rare step": lambda top: torch.where(top > 3.5, -9.0, 9.0),
+    "rare branch": lambda top: -9.0 if top > 3.5 else 9.0,
+    "rare length": lambda top: 9.0 - 18 * len(top[top > 3.5]),
+}
+
+
+@pytest.mark.parametrize("bound", BOUNDS.values(), ids=BOUNDS)
+def test_a_support_that_moves_is_followed_and_the_run_ends_there(bound):
+    def model(y):
+        top = pyro.sample("top", dist.Normal(0.0, 1.0))
+        pyro.sample("inner", dist.Uniform(bound(top) - 1, bound(top)))
+        simulated.append(True)
+        pyro.sample("y", dist.Normal(top, 0.01), obs=y)
+
+    simulated = []
+    guide = quick(model, torch.ones(()), parallel=False)
+    simulated.clear()
+    draws = guide.sample(observation={"y": 4.0}, num_samples=40)
+    assert draws["top"].mean().item() == pytest.approx(4, abs=0.3)
+    gaps = torch.stack([bound(top) - inner for top, inner in zip(*draws.values(), strict=True)])
+    assert ((gaps >= 0) & (gaps <= 1)).all()
+    assert not simulated
+
+
+def test_a_moving_support_in_a_plate_takes_one_run_if_the_model_broadcasts():
+    def model(y):
+        started.append(True)
+        top = pyro.sample("top", dist.Gamma(5.0, 5.0))
+        with pyro.plate("data", 3):
+            pyro.sample("y", dist.Normal(pyro.sample("inner", dist.Uniform(0, top)), 0.3), obs=y)
+
+    started = []
+    guide = quick(model, torch.ones(3))
+    started.clear()
+    draws = guide.sample(observation={"y": torch.ones(3)})
+    assert (draws["top"].shape, draws["inner"].shape, len(started)) == ((1000,), (1000, 3), 1)
+    assert (draws["inner"] < draws["top"][:, None]).all()
+
+
+def test_a_guide_of_the_first_format_samples_its_density_and_refuses_another_model(tmp_path):
+    (path := tmp_path / "guide").write_bytes(
+        lzma.decompress((kinds.SAVED / "1" / "AmortizedGuide.xz").read_bytes())
+    )
+    weighted = pf.load(path, kinds.simulator).importance_sample(observation={"x": 1.0})
+    evidence = dist.Normal(0, 1.25**0.5).log_prob(torch.ones(())).item()
+    assert weighted.log_evidence == pytest.approx(evidence, abs=0.03)
+    guide = pf.load(path, kinds.simulator)
+    released = pytest.approx([1.2896, 0.5348, -0.2409], abs=1e-3)  # by the code that wrote the file
+    assert seeded(guide.sample, observation={"x": 1.0}, num_samples=3) == [released]
+    with pytest.raises(ValueError, match="change the model itself"):
+        pf.load(path, twice).sample(observation={"x": 1.0})
+
+
+def projected(y):
+    theta = pyro.sample("theta", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+    pyro.sample("y", dist.Normal(theta[None] @ torch.eye(3) / 3, 1.0).to_event(2), obs=y)
+
+
+@pytest.mark.filterwarnings("ignore:Pareto k")
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_changes_nothing(mode):
+    found = []
+    for scope in contextlib.nullcontext, mode:
+        torch.manual_seed(0)
+        with scope():
+            guide = quick(projected, y := torch.ones(1, 3), steps=3, parallel=False)
+            inside = seeded(guide.sample, y), seeded(guide.importance_sample, y)
+            assert pyro.poutine.trace(guide)(y)["theta"].isfinite().all()
+        found.append([guide.history.loss, inside, seeded(guide.sample, y)])
+    assert found[0] == found[1]
+
+
+def test_threads_take_turns():
+    def work(x):
+        guide = quick(kinds.simulator, torch.zeros(()), num_simulations=300, parallel=False)
+        return guide.importance_sample(x, num_samples=300).log_evidence
+
+    with ThreadPoolExecutor(3) as threads:
+        found = [*threads.map(work, xs := torch.tensor([-1.0, 0.0, 1.5]))]
+    assert found == pytest.approx(dist.Normal(0, 1.25**0.5).log_prob(xs).tolist(), abs=0.15)
+
+
+class RefusesFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        tensors = filter(torch.is_tensor, tree_leaves(result))
+        assert not any(t.device == DEVICE and t.dtype == torch.float64 for t in tensors), op
+        return result
+
+
+@pytest.mark.filterwarnings("ignore:Pareto k")
+def test_a_float32_model_makes_no_float64_on_its_device(tmp_path):
+    def model(y):
+        rate = pyro.sample("rate", dist.LogNormal(y.new_zeros(()), y.new_ones(())))
+        pyro.sample("y", dist.Normal(rate, y.new_ones(())), obs=y)
+
+    def answers(device):
+        torch.manual_seed(0)
+        y = torch.ones(()).to(device)
+        pf.save(quick(model, y), tmp_path / "guide")
+        guide = pf.load(tmp_path / "guide", model).to(device)
+        draws = [guide.sample(observation={"y": 2.0}, num_samples=5), pyro.poutine.trace(guide)(y)]
+        draws.append(guide.importance_sample(y, num_samples=30).resample(5))
+        assert {(d["rate"].device, d["rate"].dtype) for d in draws} == {(y.device, y.dtype)}
+        spread = pf.simulation_calibration(guide, 20, 10).table.value.iloc[-1]
+        return [spread, *(d["rate"].sum().item() for d in draws)]
+
+    with accelerator(), RefusesFloat64():
+        found = answers(DEVICE)
+    assert found == pytest.approx(answers("cpu"), rel=1e-3)

@@ -10,6 +10,7 @@ from pyroflow.checks import check_count
 from pyroflow.diagnostics import checks, panels
 from pyroflow.diagnostics.report import Report
 from pyroflow.inference.amortized import AmortizedGuide
+from pyroflow.modes import fitting
 
 MAX_PANELS = 4
 _ADVICE = (
@@ -18,6 +19,7 @@ _ADVICE = (
 )
 
 
+@fitting()
 @torch.no_grad()
 def simulation_calibration(
     guide: AmortizedGuide, num_simulations: int = 300, num_samples: int = 50
@@ -38,11 +40,11 @@ def simulation_calibration(
     simulator, rng = guide.simulator, np.random.default_rng(0)
     truth, context = simulator.simulate(check_count("num_simulations", num_simulations, 20))
     residuals = guide.density.given(context).sample((check_count("num_samples", num_samples, 10),))
-    draws = guide.density.to_values(residuals, context)[0]
+    draws = guide.density.to_values(residuals.cpu(), context)[0]
     each = checks.pit(truth.numpy(force=True), draws.numpy(force=True), rng)
     ends = np.cumsum(simulator.sizes)[:-1]
     ranks = dict(zip(simulator.latents, np.split(each, ends, 1), strict=True))
-    if simulator.has_likelihood:
+    if not simulator.prototype.deterministic:
         every = torch.cat([truth[None], draws]).unbind(1)
         joint = torch.stack([*map(guide.log_joint, every, context)], 1).numpy(force=True)
         ranks["the joint density"] = checks.pit(joint[0], joint[1:].clip(-1e30), rng)[:, None]

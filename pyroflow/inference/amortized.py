@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from pyroflow.checks import check_count, check_size
 from pyroflow.inference.density import FittedDensity, validation_size
 from pyroflow.inference.importance import WeightedDraws, defensive_noise, pareto_k_limit
-from pyroflow.inference.simulation import Assign, Simulator
+from pyroflow.inference.simulation import Assign, Observation, Simulator, Until
+from pyroflow.modes import fitting
 from pyroflow.module import Module
 from pyroflow.nn.networks import SetEncoder
 from pyroflow.rows import take_rows
@@ -25,6 +26,7 @@ from pyroflow.training.sites import is_data
 MIN_SIMULATIONS = 50
 
 
+@fitting()
 def amortize(
     model: Callable[..., Any],
     args: tuple[Any, ...] = (),
@@ -72,7 +74,8 @@ def amortize(
         )
     if encoder is None and simulator.items:
         encoder = SetEncoder(context.shape[-1])
-    density = FittedDensity(*pairs, encoder=encoder).to(vectors.device)
+    density = FittedDensity(*pairs, encoder=encoder)
+    density.flow.to(simulator.device)
     held = validation_size(count)
     training, validation = take_rows(pairs, slice(held, None)), take_rows(pairs, slice(held))
     with alone():
@@ -96,7 +99,8 @@ class AmortizedGuide(Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         simulator = self.simulator
-        context = simulator.observation((args, kwargs))
+        with fitting():  # under autocast the model would seem to have changed
+            (args, kwargs), _, context = simulator.observe((args, kwargs))
         with poutine.block():  # it keeps particles to the left of all the model's plates
             plates = [pyro.plate(f"amortized_{k}", 1, dim=-1 - k) for k in range(simulator.depth)]
         with ExitStack() as stack:
@@ -104,14 +108,16 @@ class AmortizedGuide(Module):
                 stack.enter_context(plate)
             flow = self.density.given(context[0])
             residuals = pyro.sample("amortized", flow, infer={"is_auxiliary": True})
-            vectors, log_volume = self.density.to_values(residuals, context)
+            vectors, log_volume = self.density.to_values(residuals.cpu(), context)
             log_volume = log_volume.view(residuals.shape[:-1]).to(residuals)
             pyro.factor("amortized_volume", -log_volume, has_rsample=True)
         draws = residuals.shape[: residuals.dim() - 1 - simulator.depth]
-        with Assign(simulator, vectors.reshape(*draws, -1), as_guide=True) as assigned:
+        assign = Assign(simulator, vectors.reshape(*draws, -1), as_guide=True)
+        with assign, Until(simulator.latents):  # the model supplies the plates and supports
             simulator.model(*args, **kwargs)
-        return assigned.values
+        return assign.values
 
+    @fitting()
     @torch.no_grad()
     def sample(
         self,
@@ -120,15 +126,17 @@ class AmortizedGuide(Module):
         observation: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> dict[str, Tensor]:
-        """Posterior draws by site, given the model's arguments or an ``observation`` by site."""
-        arguments = self._arguments(args, kwargs)
-        context = self.simulator.observation(arguments, observation)
-        residuals = self.density.given(context[0]).sample(
-            (check_count("num_samples", num_samples),)
-        )
-        vectors, _ = self.density.to_values(residuals, context)
-        return self._run(self.simulator.model, vectors, arguments, score=False)[0]
+        """Posterior draws by site, given the model's arguments or an ``observation`` by site.
 
+        It simulates only to read and check the arguments, and not for each draw.
+        """
+        count = check_size("num_samples", num_samples, sum(self.simulator.sizes))
+        arguments, _, context = self._observe(args, kwargs, observation)
+        residuals = self.density.given(context[0]).sample((count,))
+        vectors, _ = self.density.to_values(residuals.cpu(), context)
+        return self.simulator.constrain(vectors, arguments)
+
+    @fitting()
     @torch.no_grad()
     def importance_sample(
         self,
@@ -141,16 +149,13 @@ class AmortizedGuide(Module):
         check_size(
             "num_samples", check_count("num_samples", num_samples, 25), sum(self.simulator.sizes)
         )
-        arguments = self._arguments(args, kwargs)
-        context = self.simulator.observation(arguments, observation)
+        arguments, data, context = self._observe(args, kwargs, observation)
         flow = self.density.given(context[0])
         noise, widening = defensive_noise(num_samples, flow.event_shape[0])
-        residuals, log_q = flow.decode_and_log_prob(noise.to(context))
-        log_q = log_q + widening.to(log_q)
-        vectors, log_volume = self.density.to_values(residuals, context)
-        given = {name: torch.as_tensor(value) for name, value in (observation or {}).items()}
-        model = poutine.condition(self.simulator.model, given)
-        samples, log_p = self._run(model, vectors, arguments, score=True)
+        residuals, log_q = flow.decode_and_log_prob(noise.to(self.density.flow.units.loc))
+        log_q = log_q.cpu() + widening
+        vectors, log_volume = self.density.to_values(residuals.cpu(), context)
+        samples, log_p = self.simulator.log_joint(vectors, arguments, data)
         draws = WeightedDraws(
             samples, (log_p + log_volume - log_q).nan_to_num(-torch.inf, neginf=-torch.inf)
         )
@@ -160,38 +165,30 @@ class AmortizedGuide(Module):
                 "this observation. Train on more simulations, and check that the prior can "
                 "produce data like these.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return draws
 
+    @fitting()
     @torch.no_grad()
     def log_joint(self, vectors: Tensor, context: Tensor) -> Tensor:
         """The model's log density of unconstrained latents ``(n, D)`` and one simulation's data."""
-        model = poutine.condition(self.simulator.model, self.simulator.by_site(context))
-        return self._run(model, vectors, self.simulator.arguments, score=True)[1]
+        simulator = self.simulator
+        return simulator.log_joint(vectors, simulator.arguments, simulator.by_site(context))[1]
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (args, kwargs) if args or kwargs else self.simulator.arguments
+    def _observe(self, args: Any, kwargs: Any, given: Mapping[str, Any] | None) -> Observation:
+        return self.simulator.observe((args, kwargs) if args or kwargs else None, given)
 
-    @pyro.validation_enabled(False)  # a draw that the model cannot take gets no weight
-    def _run(
-        self, model: Callable[..., Any], vectors: Tensor, arguments: Any, *, score: bool
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Each vector's values by site, and if asked, its unconstrained log joint density."""
-        simulator, log_p = self.simulator, vectors.new_zeros(len(vectors))
-        values: dict[str, list[Tensor]] = {name: [] for name in simulator.latents}
-        for part, draws in simulator.groups(len(vectors)):
-            assign = Assign(simulator, vectors[part] if draws else vectors[part][0], as_guide=False)
-            sites = simulator.run(assign(model), arguments, draws)
-            for name, found in values.items():
-                found.append(assign.values[name].reshape(-1, *simulator.shapes[name]))
-            for name, site in sites.items() if score else ():
-                if name in simulator.observed and site["infer"].get("_deterministic"):
-                    raise ValueError(
-                        f"Site {name!r} is deterministic, so the model has no likelihood to weight "
-                        "by. Use sample()."
-                    )
-                if name in values or is_data(site):
-                    term = site["fn"].log_prob(site["value"]) + assign.log_volume.get(name, 0)
-                    log_p[part] += term.reshape(draws or 1, -1).sum(1)
-        return {name: torch.cat(found) for name, found in values.items()}, log_p
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """``to`` moves the flow and the example. The rest is float64, which Apple's GPUs lack."""
+        flow = self.density.flow
+        before = flow.units.loc.device
+        if (after := flow._apply(*args, **kwargs).units.loc.device) != before:
+            self.simulator.move(after)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for part in self.density.children():  # earlier pickles had all of them on the device
+            if part is not self.density.flow:
+                part.cpu()

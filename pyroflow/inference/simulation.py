@@ -1,8 +1,8 @@
 """A user's model as a simulator of flat latent vectors and observations."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -12,24 +12,49 @@ from pyro.distributions.util import sum_rightmost
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import Transform, biject_to
+from torch.utils._pytree import tree_flatten, tree_map_only
 
+from pyroflow.checks import check_finite
 from pyroflow.inference.predictive import Redraw
-from pyroflow.inference.site_checks import are_exchangeable, check_sites, log_density
+from pyroflow.inference.site_checks import (
+    are_exchangeable,
+    as_observation,
+    cast_like,
+    check_sites,
+    log_density,
+)
+from pyroflow.inference.supports import FixedSupports
 from pyroflow.modes import evaluating_all, forked
 from pyroflow.rows import blocks
 from pyroflow.training.sites import is_data, sample_sites
 
 PARALLEL_DRAWS = 2048
-EXCHANGEABILITY_RUNS = 200
+TRIAL_RUNS = 200
 FINGERPRINT_RUNS = 4
+
+
+class Observation(NamedTuple):
+    """The model's arguments, the data by site, and the guide's share as one row of context."""
+
+    arguments: Any
+    values: dict[str, Tensor]
+    context: Tensor
+
+
+class _Prototype(NamedTuple):
+    """One simulation's values, the sites with no density, and the supports that never move."""
+
+    values: dict[str, Tensor]
+    deterministic: list[str]
+    transforms: dict[str, Transform]
 
 
 class Simulator:
     """Which sites of a model are inferred and which observed, and how they lie in flat vectors.
 
     Latents are laid out unconstrained, each through its own support in that very draw, so that a
-    bound may depend on another latent.
+    bound may depend on another latent. Vectors and contexts are float64, and so stay on the CPU.
     """
 
     def __init__(
@@ -55,25 +80,50 @@ class Simulator:
         self.sizes = [_unconstrain(sites[name]).numel() for name in self.latents]
         self.dtype = sites[self.latents[0]]["value"].dtype
         # A draw can look exchangeable by chance, as when an effect is switched off.
-        runs = (self.seeded_run(arguments, seed) for seed in range(EXCHANGEABILITY_RUNS))
+        runs = (self.seeded_run(arguments, seed) for seed in range(TRIAL_RUNS))
         alike = all(are_exchangeable(run, self.latents, self.observed) for run in runs)
         self.items = sites[self.observed[0]]["fn"].batch_shape.numel() if alike else 0
+        example, again = (self._fingerprint(arguments, range(FINGERPRINT_RUNS)) for _ in range(2))
+        self.example = example if _same(example, again) else None
         self._check_supports(sites)
         if parallel:
             self._check_broadcasts()
-        example = self._fingerprint(arguments)
-        self.example = example if _same(example, self._fingerprint(arguments)) else None
+
+    @cached_property
+    def prototype(self) -> _Prototype:
+        """It is not saved: a loaded guide reads it from the model that it was given."""
+        sites = self.seeded_run(self.arguments, 0)
+        self._check_unchanged(self.arguments, sites)
+        supports = FixedSupports(self.latents)
+        with forked(0):
+            self.run(supports.follow(self._until(self.latents)), self.arguments)
+        values = {name: sites[name]["value"] for name in self.shapes}
+        deterministic = [name for name in self.observed if sites[name]["is_observed"]]
+        return _Prototype(values, deterministic, supports.transforms)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "prototype"}
 
     @property
-    def has_likelihood(self) -> bool:
-        sites = self.seeded_run(self.arguments, 0)
-        return not any(sites[name]["infer"].get("_deterministic") for name in self.observed)
+    def device(self) -> torch.device:
+        return self.prototype.values[self.latents[0]].device
+
+    def move(self, device: torch.device) -> None:
+        """Put the example's tensors on ``device``."""
+        self.arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
+        vars(self).pop("prototype", None)
+
+    def split(self, vectors: Tensor) -> dict[str, Tensor]:
+        """Each latent's unconstrained part of ``(..., D)``, in the model's dtype and device."""
+        parts = vectors.to(self.dtype).to(self.device).split(self.sizes, -1)
+        return dict(zip(self.latents, parts, strict=True))
 
     def by_site(self, context: Tensor) -> dict[str, Tensor]:
         """One row of context as the observed sites' values."""
-        shapes = {name: self.shapes[name] for name in self.observed}
-        parts = context.to(self.dtype).flatten().split([math.prod(s) for s in shapes.values()])
-        return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        likes = {name: self.prototype.values[name] for name in self.observed}
+        parts = context.flatten().split([like.numel() for like in likes.values()])
+        pairs = zip(likes.items(), parts, strict=True)
+        return {name: cast_like(name, part, like).view(like.shape) for (name, like), part in pairs}
 
     def seeded_run(self, arguments: Any, seed: int, draws: int = 0) -> dict[str, Any]:
         """The sites of a simulation, always from the same noise."""
@@ -99,52 +149,135 @@ class Simulator:
         for _, draws in self.groups(count):
             sites = self.run(Redraw(is_data)(self.model), self.arguments, draws)
             parts = [_unconstrain(sites[name]).reshape(draws or 1, -1) for name in self.latents]
-            latents.append(torch.cat(parts, 1))
+            latents.append(torch.cat(parts, 1).cpu())
             contexts.append(self._context([sites[n]["value"] for n in self.observed], draws or 1))
         vectors, context = torch.cat(latents).double(), torch.cat(contexts)
         finite = vectors.isfinite().all(1) & context.flatten(1).isfinite().all(1)
         return vectors[finite], context[finite]
 
-    def observation(self, arguments: Any, given: Mapping[str, Any] | None = None) -> Tensor:
-        """What the model observes when called so, or else ``given``, as one row of context."""
-        if self.example is not None and not _same(self.example, self._fingerprint(arguments)):
+    def constrain(self, vectors: Tensor, arguments: Any) -> dict[str, Tensor]:
+        """Vectors ``(n, D)`` as values by site. The model runs only up to a support that moves."""
+        values, parts = {}, self.split(vectors)
+        for name, transform in self.prototype.transforms.items():
+            shape = transform.inverse_shape(self.shapes[name])
+            values[name] = transform(parts[name].reshape(len(vectors), *shape))
+        if moving := [name for name in self.latents if name not in values]:
+            runs = [assign for assign, _ in self._replay(self._until(moving), vectors, arguments)]
+            values |= self._gather(runs, moving)
+        return {name: values[name] for name in self.latents}
+
+    def log_joint(
+        self, vectors: Tensor, arguments: Any, data: dict[str, Tensor]
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Vectors ``(n, D)`` as values by site, and their unconstrained log density with ``data``.
+
+        All other sites are drawn from the model, and so integrated out.
+        """
+        if deterministic := self.prototype.deterministic:
             raise ValueError(
-                "These arguments change the model itself: its covariates, sizes or parameters. "
-                "The guide is amortised over the observed values only, so call pf.amortize again."
+                f"Site {deterministic[0]!r} is deterministic, so the model has no likelihood to "
+                "weight by. Use sample()."
             )
-        sites, values = self.seeded_run(arguments, 0), []
+        model = poutine.condition(Redraw(is_data)(self.model), data)
+        runs, log_p = [], []
+        for assign, sites in self._replay(model, vectors, arguments):
+            with pyro.validation_enabled(False):  # a draw that the model cannot take has no weight
+                terms = [
+                    site["fn"].log_prob(site["value"]) + assign.log_volume.get(name, 0)
+                    for name, site in sites.items()
+                    if name in self.latents or name in data
+                ]
+            sums = [term.reshape(assign.draws.numel(), -1).sum(1) for term in terms]
+            log_p.append(torch.stack(sums).cpu().double().sum(0))
+            runs.append(assign)
+        return self._gather(runs, self.latents), torch.cat(log_p)
+
+    def observe(self, arguments: Any, given: Mapping[str, Any] | None = None) -> Observation:
+        """The values ``given`` by site, and for the rest what the model observes when called so.
+
+        ``arguments`` of ``None`` stand for the example's, whose data count only if none is given.
+        """
+        if not isinstance(given, Mapping | None):
+            raise TypeError(
+                f"observation is a {type(given).__name__}. Pass a dict with the keys "
+                f"{self.observed}."
+            )
+        if unknown := [name for name in given or () if name not in self.observed]:
+            raise ValueError(
+                f"observation has {unknown}, but the guide conditions on {self.observed} only. "
+                "Pass those, or call pf.amortize again with observed=."
+            )
+        runs = arguments is not None or not given
+        arguments = self.arguments if arguments is None else _like(self.arguments, arguments)
+        sites = self.seeded_run(arguments, 0) if runs else {}
+        data = {name: site["infer"].get("obs") for name, site in sites.items()} | dict(given or {})
+        likes = {name: site["value"] for name, site in sites.items()} | self.prototype.values
+        values = {n: as_observation(n, v, likes[n]) for n, v in data.items() if v is not None}
         for name in self.observed:
-            value = sites[name]["infer"].get("obs")
-            if (value := (given or {}).get(name, value)) is None:
+            if name not in values:
                 raise ValueError(
                     f"The model does not observe {name!r} here. Pass its value to the model, or "
                     f"as observation={{{name!r}: value}}."
                 )
-            value = torch.as_tensor(value)
-            if value.numel() != math.prod(self.shapes[name]) or not value.isfinite().all():
-                raise ValueError(
-                    f"{name!r} is observed with shape {tuple(value.shape)}. It must be finite, and "
-                    f"shaped like its simulations: {tuple(self.shapes[name])}."
-                )
-            values.append(value)
-        return self._context(values, 1)
+            check_finite(repr(name), values[name])
+        if inferred := [name for name in self.latents if name in values]:
+            raise ValueError(
+                f"The model observes {inferred} here, which the guide infers. Leave that data "
+                "out, or call pf.amortize again with it in the example."
+            )
+        if sites:
+            self._check_unchanged(arguments, sites)
+        return Observation(arguments, values, self._context([values[n] for n in self.observed], 1))
 
-    def _fingerprint(self, arguments: Any) -> Tensor:
-        """Values and densities of a few simulations, which change when the model does."""
-        runs = (self.seeded_run(arguments, seed) for seed in range(FINGERPRINT_RUNS))
-        parts = [p for run in runs for s in run.values() for p in (s["value"], log_density(s))]
-        return torch.cat([part.flatten().double().cpu() for part in parts])
+    def _check_unchanged(self, arguments: Any, sites: dict[str, Any]) -> None:
+        """Raise unless ``arguments``, whose first seeded run is ``sites``, simulate as before."""
+        if self.example is None:
+            return
+        found = _fingerprint(sites)
+        if _differ_in_data_only(self.arguments, arguments, sites):
+            expected = self.example[: len(found)]
+        else:  # one run can hide a changed covariate, as when its effect is switched off
+            found = torch.cat([found, self._fingerprint(arguments, range(1, FINGERPRINT_RUNS))])
+            expected = self.example
+        if not _same(found, expected):
+            raise ValueError(
+                "These arguments change the model itself: its covariates, sizes or parameters. "
+                "The guide is amortised over the observed values only, so call pf.amortize again."
+            )
+
+    def _fingerprint(self, arguments: Any, seeds: range) -> Tensor:
+        return torch.cat([_fingerprint(self.seeded_run(arguments, seed)) for seed in seeds])
+
+    def _until(self, names: list[str]) -> Callable[..., Any]:
+        return Until(names)(Redraw(is_data)(self.model))
+
+    def _replay(
+        self, model: Callable[..., Any], vectors: Tensor, arguments: Any
+    ) -> Iterator[tuple["Assign", dict[str, Any]]]:
+        """Runs of ``model`` whose latents take the values of ``vectors`` in turn."""
+        for part, draws in self.groups(len(vectors)):
+            assign = Assign(self, vectors[part] if draws else vectors[part][0], as_guide=False)
+            yield assign, self.run(assign(model), arguments, draws)
+
+    def _gather(self, runs: list["Assign"], names: list[str]) -> dict[str, Tensor]:
+        return {
+            name: torch.cat([run.values[name].reshape(-1, *self.shapes[name]) for run in runs])
+            for name in names
+        }
 
     def _check_supports(self, sites: dict[str, Any]) -> None:
         vector = torch.cat([_unconstrain(sites[name]).flatten() for name in self.latents])
-        assign = Assign(self, vector, as_guide=False)
-        with forked(1):
-            self.run(assign(self.model), self.arguments)
-        for name in self.latents:
-            if not _same(assign.values[name], sites[name]["value"]):
-                raise ValueError(
-                    f"The support of {name!r} depends on a site that is not in latents. Add it."
-                )
+        # A site that moves a support can draw the same value twice, if it is discrete.
+        all_fixed = len(self.prototype.transforms) == len(self.latents)
+        for seed in range(1, 2 if all_fixed else TRIAL_RUNS):
+            assign = Assign(self, vector, as_guide=False)
+            with forked(seed):
+                self.run(assign(self._until(self.latents)), self.arguments)
+            for name in self.latents:
+                if not _same(assign.values[name], sites[name]["value"]):
+                    raise ValueError(
+                        f"The support of {name!r} depends on a site that is not in latents. Add it."
+                    )
 
     def _check_broadcasts(self) -> None:
         """Raise unless the last of three draws side by side is as it would be alone."""
@@ -164,7 +297,7 @@ class Simulator:
             )
 
     def _context(self, values: list[Tensor], draws: int) -> Tensor:
-        flat = torch.cat([value.double().reshape(draws, -1) for value in values], 1)
+        flat = torch.cat([value.cpu().double().reshape(draws, -1) for value in values], 1)
         return flat.unflatten(1, (self.items, -1)) if self.items else flat
 
 
@@ -179,8 +312,7 @@ class Assign(Messenger):
 
     def __init__(self, simulator: Simulator, vectors: Tensor, *, as_guide: bool) -> None:
         super().__init__()
-        parts = vectors.to(simulator.dtype).split(simulator.sizes, -1)
-        self.parts = dict(zip(simulator.latents, parts, strict=True))
+        self.parts, self.draws = simulator.split(vectors), vectors.shape[:-1]
         self.simulator, self.as_guide = simulator, as_guide
         self.log_volume: dict[str, Tensor] = {}
         self.values: dict[str, Tensor] = {}
@@ -192,7 +324,7 @@ class Assign(Messenger):
                 self.simulator.shapes[name],
                 msg["fn"].event_dim,
             )
-            if draws := part.shape[:-1]:
+            if draws := self.draws:
                 shape = (*draws, *[1] * (self.simulator.depth + event_dim - len(shape)), *shape)
             transform = biject_to(msg["fn"].support)
             free = part.reshape(transform.inverse_shape(torch.Size(shape)))
@@ -206,6 +338,58 @@ class Assign(Messenger):
                 msg["value"] = value
         elif self.as_guide and not site_is_subsample(msg):
             msg["stop"] = True
+
+
+class _Reached(BaseException):
+    """No ``Exception``, which a simulator might catch to mark a failed run."""
+
+
+class Until(Messenger):
+    """End the model's run once the sites ``names`` have their values."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__()
+        self.names = set(names)
+
+    def __enter__(self) -> "Until":
+        self.waiting = set(self.names)
+        return super().__enter__()
+
+    def __exit__(self, kind: Any, *details: Any) -> bool:  # type: ignore[override]
+        super().__exit__(kind, *details)
+        return kind is _Reached
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        self.waiting.discard(msg["name"])
+        if not self.waiting:
+            raise _Reached
+
+
+def _like(example: Any, value: Any) -> Any:
+    """The arguments ``value``, with tensors like the example's wherever that has one."""
+    if isinstance(example, Tensor) and value is not None:
+        return cast_like("The model's argument", value, example)
+    if type(example) is type(value) is dict:
+        return {key: _like(example.get(key), part) for key, part in value.items()}
+    if type(example) is type(value) and type(value) in (tuple, list):
+        return type(value)([*map(_like, example, value), *value[len(example) :]])
+    return value
+
+
+def _differ_in_data_only(example: Any, arguments: Any, sites: dict[str, Any]) -> bool:
+    """Whether each argument equals the example's, or is itself what one of ``sites`` observes."""
+    data = {id(site["infer"]["obs"]) for site in sites.values() if "obs" in site["infer"]}
+    (ours, our_layout), (theirs, their_layout) = tree_flatten(example), tree_flatten(arguments)
+    return our_layout == their_layout and all(
+        a is b or id(b) in data or (torch.is_tensor(a) and torch.is_tensor(b) and a.equal(b))
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _fingerprint(sites: dict[str, Any]) -> Tensor:
+    """A simulation's values and densities, which change when the model does."""
+    parts = (part for site in sites.values() for part in (site["value"], log_density(site)))
+    return torch.cat([part.flatten().cpu().double() for part in parts])
 
 
 def _unconstrain(site: Any) -> Tensor:

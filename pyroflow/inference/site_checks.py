@@ -1,11 +1,15 @@
 """What the sites of one simulation say about a model."""
 
+import itertools
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro.distributions import Unit
 from torch import Tensor
+
+from pyroflow.rows import as_tensors
 
 
 def check_sites(
@@ -29,17 +33,41 @@ def check_sites(
                 f"Site {name!r} is a factor, or is masked, scaled or subsampled, so simulating the "
                 "model would not follow its density. Write it as a plain sample site."
             )
-        given = site["infer"].get("obs")
-        if given is not None and given.numel() != site["value"].numel():
-            raise ValueError(
-                f"Site {name!r} observes shape {tuple(given.shape)} but simulates "
-                f"{tuple(site['value'].shape)}. Put it in a pyro.plate over its items."
-            )
+        if (given := site["infer"].get("obs")) is not None:
+            as_observation(name, given, site["value"])
         if name in latents and getattr(site["fn"].support, "is_discrete", False):
             raise ValueError(
                 f"Site {name!r} is discrete, which a flow cannot be. Leave it out of latents=, "
                 "and it is integrated out."
             )
+
+
+def as_observation(name: str, value: Any, simulated: Tensor) -> Tensor:
+    """``value`` with the shape, dtype and device that the site has when it is ``simulated``."""
+    value = cast_like(repr(name), value, simulated)
+    # Leading 1s are the one difference that broadcasting neither repeats nor reorders.
+    if _trailing(value) != _trailing(simulated):
+        raise ValueError(
+            f"Site {name!r} is observed with shape {tuple(value.shape)}, but simulates shape "
+            f"{tuple(simulated.shape)}. Pass that shape, or put the site in a pyro.plate over "
+            "its items."
+        )
+    return value.reshape(simulated.shape)
+
+
+def cast_like(name: str, value: Any, like: Tensor) -> Tensor:
+    """A tensor, array, list or number in the dtype and on the device of ``like``; never rounded."""
+    if not isinstance(value, Tensor):
+        array = np.asanyarray(value, None if hasattr(value, "__array__") else object)
+        value = as_tensors(name, array, torch.float64)
+    cast = value.to(like.dtype)
+    if not like.is_floating_point() and (cast != value).any():
+        cast = value.to(torch.get_default_dtype())
+    return cast.to(like.device)
+
+
+def _trailing(value: Tensor) -> list[int]:
+    return list(itertools.dropwhile(lambda size: size == 1, value.shape))
 
 
 @pyro.validation_enabled(False)
