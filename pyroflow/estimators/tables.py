@@ -1,5 +1,6 @@
 """Tables as users have them, turned into finite float64 matrices."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1, **a
 
     ``allow`` holds further options of scikit-learn's ``check_array``.
     """
+    if X is None or isinstance(X, str | os.PathLike):
+        raise ValueError(f"X is {X!r}. Pass the rows themselves, as an array or a DataFrame.")
     X = as_plain(X)
     if reset:  # scikit-learn's own record leaves out names that are not strings
         estimator.columns_ = list(getattr(X, "columns", []))
@@ -34,6 +37,9 @@ def checked_table(estimator: Any, X: Any, *, reset: bool, min_rows: int = 1, **a
         X = X if hasattr(X, "columns") else array
     elif not X.shape[1]:
         raise ValueError("X has no columns. Pass at least one.")
+    elif X.columns.has_duplicates:
+        repeated = list(X.columns[X.columns.duplicated()].unique())
+        raise ValueError(f"X has several columns named {repeated}. Give each a name of its own.")
     elif len(X) < min_rows:
         raise ValueError(f"X has {len(X)} sample(s). Pass at least {min_rows}.")
     return validate_data(estimator, X, reset=reset, skip_check_array=True)
