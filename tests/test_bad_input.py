@@ -18,7 +18,7 @@ X = np.random.default_rng(0).integers(-40, 40, (30, 3)).astype(float)
 Y = X[:, 0] + X[:, 1] % 7
 NAMES = ["a", "b", "c"]
 ESTIMATORS = pf.FNPRegressor, pf.FNPClassifier, pf.FlowRegressor, pf.FlowDensity, pf.FPAutoencoder
-SUPERVISED = ESTIMATORS[:3]
+SUPERVISED, FLOWS = ESTIMATORS[:3], ESTIMATORS[2:4]
 
 
 def examples(count):
@@ -51,7 +51,8 @@ ARRAYS = {
     "Float64": table("Float64"),
     "Int64": table("Int64"),
 }
-FORMS = ARRAYS | {"list": np.ndarray.tolist, "csr": sparse.csr_matrix, "coo": sparse.coo_array}
+SPARSE = {"csr": sparse.csr_matrix, "coo": sparse.coo_array}
+FORMS = ARRAYS | SPARSE | {"list": np.ndarray.tolist}
 
 
 def with_entry(value, dtype=float):
@@ -62,7 +63,7 @@ def with_entry(value, dtype=float):
     return spoil
 
 
-NEVER_VALID = {
+FAULTS = {
     "infinity": with_entry(np.inf),
     "text": with_entry("many", object),
     "complex": with_entry(1j, complex),
@@ -72,14 +73,27 @@ NEVER_VALID = {
     "an axis too many": lambda x: x[..., None],
     "none": lambda x: None,
     "a path": lambda x: "data.csv",
-}
-MAY_BE_VALID = {
     "gap": with_entry(np.nan),
     "masked": lambda x: np.ma.masked_array(with_entry(0)(x), with_entry(1)(0 * x) > 0),
     "empty": lambda x: x[:0],
     "huge": with_entry(1e30),
     "past float32": with_entry(-1e300),
 }
+
+
+def refusal(kind, words, who=None):
+    """An error's type and a pattern of its words, for the callers in ``who``; all by default."""
+    return who, kind, words
+
+
+def refused(refusals, caller, work):
+    """Whether one of the ``refusals`` is for ``caller``. If so, ``work`` must raise the first."""
+    for who, kind, words in refusals:
+        if who is None or caller in who:
+            with pytest.raises(kind, match=words):
+                work()
+            return True
+    return False
 
 
 def targets(estimator, y=Y):
@@ -140,31 +154,20 @@ def numbers(result):
     return np.concatenate([np.asarray(part, float).ravel() for part in parts])
 
 
-def ours(error):
-    """Whether an error names an argument or a rule, as torch's and NumPy's own do not."""
-    words = (
-        "X",
-        "x ",
-        "y ",
-        "data",
-        "like",
-        "sample",
-        "Expected",
-        "feature",
-        "loss",
-        "solver",
-        "value lies",
-    )
-    return any(word in str(error) for word in words)
+def by_row(result, rows):
+    """As a matrix with one row for each of the data's, also where draws come first."""
+    parts = [np.asarray(p, float) for p in (result if isinstance(result, tuple) else [result])]
+    return np.hstack([(p if len(p) == rows else p.T).reshape(rows, -1) for p in parts])
 
 
-def or_clear_error(work):
-    try:
-        return numbers(work())
-    except (ValueError, TypeError, FloatingPointError, pf.SolverError) as error:
-        if not ours(error):
-            raise
-    return None
+@functools.cache
+def answer(how, fault=None, rows=4):
+    return by_row(call(*how, FAULTS[fault](X[:rows]) if fault else X[:rows], rows), rows)
+
+
+@functools.cache
+def program_answer(name, rows=4):
+    return call_program(name, X[:rows])
 
 
 CALLS, PROGRAM_CALLS = st.sampled_from(estimator_calls()), st.sampled_from([*program_calls()])
@@ -175,12 +178,13 @@ CALLS, PROGRAM_CALLS = st.sampled_from(estimator_calls()), st.sampled_from([*pro
 def test_an_estimator_gives_the_same_answer_for_every_form(how, form, rows):
     x = FORMS[form](X[:rows])
     before = str(x)
-    found = or_clear_error(lambda: call(*how, x, rows))
-    if found is None:
-        assert sparse.issparse(x)
+    if form in SPARSE and how[0] in FLOWS:
         assert not fitted(how[0]).__sklearn_tags__().input_tags.sparse
+        with pytest.raises(TypeError, match="dense data is required"):
+            call(*how, x, rows)
     else:
-        assert np.allclose(found, numbers(call(*how, X[:rows], rows)), 1e-4, 1e-4)
+        found = by_row(call(*how, x, rows), rows)
+        assert np.allclose(found, answer(how, rows=rows), 1e-4, 1e-4)
     assert str(x) == before
 
 
@@ -188,26 +192,101 @@ def test_an_estimator_gives_the_same_answer_for_every_form(how, form, rows):
 @given(PROGRAM_CALLS, st.sampled_from([*ARRAYS]), st.sampled_from([1, 4]))
 def test_a_program_gives_the_same_answer_for_every_form(name, form, rows):
     found = numbers(call_program(name, ARRAYS[form](X[:rows])))
-    assert np.allclose(found, numbers(call_program(name, X[:rows])), 1e-4, 1e-4)
+    assert np.allclose(found, numbers(program_answer(name, rows)), 1e-4, 1e-4)
 
 
-@examples(300)
-@given(CALLS, st.sampled_from([*NEVER_VALID, *MAY_BE_VALID]))
-def test_an_estimator_refuses_bad_rows_or_stays_finite(how, fault):
-    x = (NEVER_VALID | MAY_BE_VALID)[fault](X[:4])
-    found = or_clear_error(lambda: call(*how, x, 4))
-    assert found is None or (fault in MAY_BE_VALID and not np.isnan(found).any())
-    if fault == "masked" and found is not None:
-        assert np.array_equal(found, numbers(call(*how, MAY_BE_VALID["gap"](X[:4]), 4)))
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("form", [*SPARSE, "torch csr"])
+def test_a_program_gives_the_dense_answer_for_sparse_rows(form):
+    x = SPARSE[form](X[:4]) if form in SPARSE else torch.tensor(X[:4]).to_sparse_csr()
+    for name in program_calls():
+        found = numbers(call_program(name, x))
+        assert np.allclose(found, numbers(program_answer(name)), 1e-4, 1e-4), name
 
 
-@examples(120)
-@given(PROGRAM_CALLS, st.sampled_from([*NEVER_VALID, *MAY_BE_VALID, "csr"]))
-def test_a_program_refuses_bad_rows_or_stays_finite(name, fault):
-    x = (NEVER_VALID | MAY_BE_VALID | FORMS)[fault](X[:4])
-    found = or_clear_error(lambda: call_program(name, x))
-    valid = fault in MAY_BE_VALID and fault not in ("gap", "masked")
-    assert found is None or (valid and not np.isnan(found).any())
+# Whoever does not refuse a fault answers as the test says. Some of the words are scikit-learn's.
+ESTIMATOR_REFUSALS = {
+    "infinity": [refusal(ValueError, "Column 1 of X holds infinity")],
+    "text": [refusal(ValueError, "Column 1 of X must hold numbers.*'many'")],
+    "complex": [refusal(ValueError, "Complex data not supported")],
+    "a column short": [refusal(ValueError, "X has 2 features, but .* is expecting 3")],
+    "a column too many": [refusal(ValueError, "X has 4 features, but .* is expecting 3")],
+    "flat": [refusal(ValueError, "Expected 2D array, got 1D")],
+    "an axis too many": [
+        refusal(ValueError, r"X has shape \(4, 3, 1\). Pass a table", ESTIMATORS[:2]),
+        refusal(ValueError, "Found array with dim 3"),
+    ],
+    "none": [refusal(ValueError, "X is None. Pass the rows")],
+    "a path": [refusal(ValueError, "X is 'data.csv'. Pass the rows")],
+    "gap": [refusal(ValueError, "X contains NaN", [pf.FlowDensity])],
+    "masked": [refusal(ValueError, "X contains NaN", [pf.FlowDensity])],
+    "empty": [refusal(ValueError, r"0 sample\(s\) .* a minimum of 1")],
+    "huge": [],
+    "past float32": [],
+}
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_estimator_names_the_fault_or_answers_the_other_rows_as_before(fault, estimator):
+    for how in [how for how in estimator_calls() if how[0] is estimator]:
+        if not refused(ESTIMATOR_REFUSALS[fault], estimator, functools.partial(answer, how, fault)):
+            found = answer(how, fault)
+            assert np.isfinite(found).all(), how
+            if how[1] != "sample":  # its rows share one stream of random numbers
+                assert np.allclose(found[1:], answer(how)[1:], 1e-4, 1e-4), how
+            if fault == "masked":
+                assert np.array_equal(found, answer(how, "gap")), how
+
+
+def not_finite(value):
+    return [refusal(ValueError, rf"must be finite, but has {value} at index \(0, 1\)")]
+
+
+def misshapen(shape):
+    return [
+        refusal(ValueError, r"x has shape .*, but must have shape \(\.\.\., 3\)", ON_A_FLOW),
+        refusal(ValueError, rf"x has shape \({shape}\), but the references have \(\d+, 3\)"),
+    ]
+
+
+ON_A_FLOW = "log_likelihood", "fit"
+NO_EXAMPLE = refusal(ValueError, "like has no rows", ["FPVAE.generate"])
+PROGRAM_REFUSALS = {
+    "infinity": not_finite("inf"),
+    "text": [refusal(TypeError, "must hold numbers only.*'many'")],
+    "complex": [refusal(TypeError, "has dtype complex128. Encode it")],
+    "a column short": misshapen("4, 2"),
+    "a column too many": misshapen("4, 4"),
+    "flat": misshapen("4,"),
+    "an axis too many": misshapen("4, 3, 1"),
+    "none": [NO_EXAMPLE, refusal(TypeError, "x is a NoneType. Pass a")],
+    "a path": [refusal(TypeError, "x is a str. Pass a")],
+    "gap": not_finite("nan"),
+    "masked": not_finite("nan"),
+    "empty": [NO_EXAMPLE, refusal(ValueError, "data has no rows", ON_A_FLOW)],
+    "huge": [refusal(ValueError, "standard deviations from the flow's centre", ["log_likelihood"])],
+    "past float32": not_finite("-inf"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_program_names_the_fault_or_answers_the_other_rows_as_before(fault):
+    for name in program_calls():
+        work = functools.partial(call_program, name, FAULTS[fault](X[:4]))
+        if refused(PROGRAM_REFUSALS[fault], name, work):
+            continue
+        if fault == "empty":
+            assert numbers(work()).size == 0, name
+        elif name in ("fit", "FPVAE.generate"):  # their results are not by row
+            assert np.isfinite(numbers(work())).all(), name
+        else:
+            found, clean = by_row(work(), 4), by_row(program_answer(name), 4)
+            assert np.allclose(found[1:], clean[1:], 1e-4, 1e-4), name
+            if name == "ResidualFNP.novelty":  # a distance past float32 is infinite
+                assert found[0] > 1e6
+            else:
+                assert np.isfinite(found[0]).all(), name
 
 
 @examples(30)
@@ -270,31 +349,85 @@ def mixed(x):
     )
 
 
+def is_finite(model, x, y):
+    assert np.isfinite(summary(model, x[:3], y[:3])).all()
+
+
+def ignores_y(model, x, y):
+    assert np.array_equal(model.score_samples(X[:3]), fitted(type(model)).score_samples(X[:3]))
+
+
+def predicts_y(model, x, y):
+    """To within a tenth of the gap between its values, plus the jitter of a constant."""
+    assert model.predict(x) == pytest.approx(y, abs=0.1 * np.ptp(y) + 1e-4)
+
+
+def gives_the_marginal(model, x, y):
+    if isinstance(model, pf.FNPClassifier):
+        assert model.predict_proba(x)[:, 1] == pytest.approx((y > 0).mean(), abs=0.05)
+    elif isinstance(model, SUPERVISED):
+        assert model.predict(x) == pytest.approx(y.mean(), abs=y.std() / len(y) ** 0.5)
+    else:
+        assert model.sample(5) == pytest.approx(0, abs=1e-3)
+
+
+def scores_it_lowest(model, x, y):
+    assert summary(model, x, y).argmin() == 0
+
+
+def still_follows_y(model, x, y):
+    assert model.score(x[1:], y[1:]) > 0.9
+
+
+TWICE = np.arange(30) % 2
 AWKWARD = {
-    "pandas types": lambda: (mixed(X), Y),
-    "constant target": lambda: (X, np.full(30, 2.5)),
-    "constant columns": lambda: (0 * X, Y),
-    "duplicates": lambda: (X[np.arange(30) % 2], Y[np.arange(30) % 2]),
-    "outlier in X": lambda: (MAY_BE_VALID["huge"](X), Y),
-    "outlier past float32": lambda: (MAY_BE_VALID["past float32"](X), Y),
-    "outlier in y": lambda: (X, np.r_[1e30, Y[1:]]),
-    "gap in y": lambda: (X, np.r_[np.nan, Y[1:]]),
-    "one row": lambda: (X[:1], Y[:1]),
-    "no row": lambda: (X[:0], Y[:0]),
-    "no column": lambda: (X[:, :0], Y),
-    "a table with no column": lambda: (pd.DataFrame(index=range(30)), Y),
-    "one name twice": lambda: (pd.DataFrame(X, columns=["a", "a", "b"]), Y),
-    "short y": lambda: (X, Y[1:]),
+    "pandas types": (mixed(X), Y),
+    "constant target": (X, np.full(30, 2.5)),
+    "constant columns": (0 * X, Y),
+    "duplicates": (X[TWICE], Y[TWICE]),
+    "outlier in X": (FAULTS["huge"](X), Y),
+    "outlier past float32": (FAULTS["past float32"](X), Y),
+    "outlier in y": (X, np.r_[1e30, Y[1:]]),
+    "gap in y": (X, np.r_[np.nan, Y[1:]]),
+    "short y": (X, Y[1:]),
+    "one row": (X[:1], Y[:1]),
+    "no row": (X[:0], Y[:0]),
+    "no column": (X[:, :0], Y),
+    "a table with no column": (pd.DataFrame(index=range(30)), Y),
+    "one name twice": (pd.DataFrame(X, columns=["a", "a", "b"]), Y),
+}
+# For each of ESTIMATORS in turn: the words of its ValueError, or what holds beside finite scores.
+NO_DENSITY = r"Columns \['string', 'category', 'date'\] of X are not numbers"
+OUTCOMES = {
+    "pandas types": [*[is_finite] * 3, NO_DENSITY, is_finite],
+    "constant target": [predicts_y, "y has one class", predicts_y, ignores_y, ignores_y],
+    "constant columns": [gives_the_marginal] * 5,
+    "duplicates": [*[predicts_y] * 3, is_finite, is_finite],
+    "outlier in X": [*[still_follows_y] * 3, scores_it_lowest, scores_it_lowest],
+    "outlier past float32": [*[still_follows_y] * 2, is_finite, *[scores_it_lowest] * 2],
+    "outlier in y": [scores_it_lowest, still_follows_y, scores_it_lowest, ignores_y, ignores_y],
+    "gap in y": ["y contains NaN", "y has a gap .* at row 0", "y contains NaN", *[ignores_y] * 2],
+    "short y": [*["y has 29 rows but X has 30"] * 3, ignores_y, ignores_y],
+    "one row": [r"1 sample\(s\) .* a minimum of 5"] * 5,
+    "no row": [r"0 sample\(s\) .* a minimum of 5"] * 5,
+    "no column": [r"0 feature\(s\) .* a minimum of 1"] * 5,
+    "a table with no column": ["X has no columns"] * 5,
+    "one name twice": [r"X has several columns named \['a'\]"] * 5,
 }
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize("case", AWKWARD)
-def test_awkward_training_data_gives_finite_answers_or_a_clear_error(estimator, case):
-    x, y = AWKWARD[case]()
+def test_awkward_training_data_has_its_stated_outcome(estimator, case):
+    (x, y), outcome = AWKWARD[case], OUTCOMES[case][ESTIMATORS.index(estimator)]
     y = np.sign(y) if estimator is pf.FNPClassifier else y
-    found = or_clear_error(lambda: summary(fit(estimator, x, y), x[-3:], y[-3:]))
-    assert found is None or np.isfinite(found).all()
+    if isinstance(outcome, str):
+        with pytest.raises(ValueError, match=outcome):
+            fit(estimator, x, y)
+    else:
+        model = fit(estimator, x, y)
+        assert np.isfinite(summary(model, x[-3:], y[-3:])).all()
+        outcome(model, x, y)
 
 
 ABSURD = 10**12

@@ -123,8 +123,12 @@ def test_settings_that_a_callback_changes_are_followed(replays):
     assert replays() > 10
 
 
-@pytest.mark.parametrize("fault", ["branch", "mask", "python noise", "numpy", "list"])
-def test_a_users_program_replays_rightly_or_not_at_all(fault, replays):
+# A branch and a mask are replayed for as long as they come out the same. The rest leave torch.
+@pytest.mark.parametrize(
+    ("fault", "replayed"),
+    [("branch", True), ("mask", True), ("python noise", False), ("numpy", False), ("list", False)],
+)
+def test_a_users_program_replays_rightly_or_not_at_all(fault, replayed, replays):
     def model(y):
         mean = pyro.sample("mean", dist.Normal(0, 10))
         term = {
@@ -146,7 +150,7 @@ def test_a_users_program_replays_rightly_or_not_at_all(fault, replays):
         return pf.fit((model, AutoNormal(model)), y, **options).loss
 
     assert run(True) == run(False)
-    assert bool(replays()) == (fault == "branch") or fault == "mask"
+    assert bool(replays()) == replayed
 
 
 def test_a_bad_row_late_in_the_first_epoch_is_still_refused(replays):
