@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-VERSION = 1
+VERSION = 2
 _KEY = "pyroflow"
 # A safetensors file starts with its header's length in 8 bytes; ours then all go on like this.
 _SIGNATURE = b'{"__metadata__":{"pyroflow":"'

@@ -7,7 +7,6 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import pyro
 from pyro.poutine.trace_messenger import TraceHandler
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
@@ -21,12 +20,11 @@ class Reach:
 
     Attributes:
         parts: What it found.
-        uses_store: Whether the code on the way mentions ``pyro.param`` or ``pyro.module``.
     """
 
     def __init__(self, start: object) -> None:
         self.parts: dict[str, Any] = {}
-        self.uses_store, self._seen = False, {id(start): start}
+        self._seen = {id(start): start}
         for name, child in self._children(start):
             self._visit(name, child)
 
@@ -72,7 +70,7 @@ class Reach:
 
     def _variables(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         code = function.__code__
-        mine = _is_users_module(function.__globals__.get("__name__", ""))
+        mine = is_users_code(function)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():
                 yield name if mine else "", cell.cell_contents
@@ -81,14 +79,41 @@ class Reach:
         yield "defaults", function.__defaults__
         yield "defaults", function.__kwdefaults__
         for inner in _nested(code):
-            self.uses_store |= not {"param", "module"}.isdisjoint(inner.co_names)
             for step in dis.get_instructions(inner):
                 if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
                     yield step.argval, (found := function.__globals__[step.argval])
-                    self.uses_store |= found is pyro.param or found is pyro.module
                     if isinstance(found, types.ModuleType) and _is_users_module(found.__name__):
                         named = (name for name in inner.co_names if name in vars(found))
                         yield from ((f"{step.argval}.{n}", vars(found)[n]) for n in named)
+
+
+def entry_points(start: Any) -> list[Any]:
+    """The functions and objects through which ``start`` runs; not helpers, which others share."""
+    found, seen, waiting = [], {}, [start]
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, functools.partial):
+            waiting += filter(callable, (value.func, *value.args, *value.keywords.values()))
+        elif isinstance(value, TraceHandler):
+            waiting.append(value.fn)
+        elif isinstance(value, types.FunctionType) and not is_users_code(value):  # a decorator's
+            cells = (cell for cell in value.__closure__ or () if cell != types.CellType())
+            waiting += filter(callable, (cell.cell_contents for cell in cells))
+        elif isinstance(value, types.MethodType):
+            found.append(value.__self__)
+        else:
+            found.append(value)
+            waiting += filter(callable, (getattr(value, name, None) for name in ("model", "guide")))
+    return found
+
+
+def is_users_code(value: object) -> bool:
+    """Whether ``value`` is a function, a class or an object of a class that no library defines."""
+    if isinstance(value, types.FunctionType):
+        return _is_users_module(value.__globals__.get("__name__", ""))
+    return _is_users(value if isinstance(value, type) else type(value))
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -36,7 +36,7 @@ class Entries:
                 self._restored = True
             forget([key])
         # Code that walks the store expects leaves that need gradients; a buffer's alias gets none.
-        with torch.inference_mode(False):
+        with torch.inference_mode(tensor.is_inference()):
             entry = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
         self._held[key] = tensor, entry
         _put(key, entry)

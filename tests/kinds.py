@@ -1,6 +1,6 @@
 """A small model of each kind that can be saved, and the answers that it must keep giving.
 
-`python tests/kinds.py` adds the files that a new format version needs to `saved/`.
+`python tests/kinds.py` adds the files of the current format version to `saved/`, for its release.
 """
 
 import json

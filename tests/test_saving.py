@@ -79,16 +79,66 @@ print(json.dumps({{k: [kinds.answers(k, m), test_saving.draws(m)] for k, m in mo
     assert json.loads(found) == expected
 
 
-@pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
+@pytest.mark.parametrize("version", sorted(folder.name for folder in kinds.SAVED.iterdir()))
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_files_of_every_format_version_open_whole(kind, version, path):
-    folder = kinds.SAVED / str(version)
+    folder = kinds.SAVED / version
     path.write_bytes(lzma.decompress((folder / f"{kind.replace(' ', '_')}.xz").read_bytes()))
     model, expected = kinds.load(kind, path), json.loads((folder / "answers.json").read_text())
     assert answers(kind, model) == pytest.approx(expected[kind], rel=2e-3, abs=2e-3)
     assert "nan" not in str(draws(model))
     if kind == "FNPRegressor":
         assert model.set_params(warm_start=True).fit(TABLE, NUMBERS[:, 1]).history_.loss
+
+
+def test_a_checkpoint_of_version_1_is_resumed(path, monkeypatch):
+    def run(**options):
+        torch.manual_seed(0)
+        return pf.fit(pf.Flow(3, hidden=2), POINTS, epochs=6, progress=False, **options).loss
+
+    def stop(step):
+        if step == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(archive, "VERSION", 1)
+        with pytest.raises(KeyboardInterrupt):
+            run(checkpoint=pf.Checkpoint(path, seconds=0), before_step=stop)
+    assert b'"pyroflow":"1 ' in path.read_bytes()
+    steps = []
+    assert run(checkpoint=path, before_step=steps.append) == run()
+    assert steps == [4, 5]
+    assert b'"pyroflow":"2 ' in path.read_bytes()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_loaded_under_inference_mode_answers_and_can_train(kind, path):
+    pf.save(model := KINDS[kind][0](), path)
+    expected = answers(kind, model)
+    pyro.clear_param_store()
+    with torch.inference_mode():
+        model = kinds.load(kind, path)
+        assert answers(kind, model) == expected
+    assert answers(kind, model) == expected
+    if kind == "own program":
+        pf.fit(model, POINTS, epochs=2, progress=False)
+        assert answers(kind, model)[-1] != expected[-1]  # the autoguide's scale
+    else:
+        module = getattr(model, "program_", getattr(model, "density_", model))
+        assert not any(tensor.is_inference() for tensor in module.state_dict().values())
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_program_built_and_loaded_under_inference_mode_trains_as_the_saved_one(whole, path):
+    saved, x, y = small_fnp(encoder=Network())
+    pf.save(saved, path)
+    with torch.inference_mode():
+        loaded = pf.load(path, small_fnp(encoder=Network())[0] if whole else Network())
+        loaded.predict(x)
+    for fnp in saved, loaded:
+        torch.manual_seed(0)
+        pf.fit(fnp, (x, y), epochs=2, progress=False)
+    assert torch.equal(flat_weights(loaded), flat_weights(saved))
 
 
 def test_every_layer_of_ours_can_be_named_in_a_file():

@@ -4,6 +4,7 @@ import itertools
 import weakref
 from typing import Any
 
+import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
 from torch import Tensor
@@ -54,6 +55,8 @@ def defer(guide: Any, values: dict[str, Any] | None) -> None:
     vars(guide)[_PENDING] = values
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def set_up_aside(guides: AutoGuideList, args: Any, kwargs: Any) -> None:
     """A hook. Setting up draws random numbers, which would change the first call's answers."""
     if guides.prototype_trace is None:
@@ -70,6 +73,8 @@ def _take_free_name(guide: Any) -> None:
             return
 
 
+@torch.inference_mode(False)  # or the weights that it makes could never train
+@torch.no_grad()
 def _fill(guide: Any, args: Any, kwargs: Any) -> None:
     if (values := vars(guide).pop(_PENDING, None)) is None:
         return

@@ -1,5 +1,6 @@
 """A model from its table of entries: built anew, or in the objects that the user passes."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,8 +14,8 @@ from torch.distributions import Transform
 
 from pyroflow import store
 from pyroflow.module import Module
-from pyroflow.reach import REGISTERED
-from pyroflow.saving import autoguides, classes
+from pyroflow.reach import REGISTERED, entry_points
+from pyroflow.saving import autoguides, classes, params
 from pyroflow.saving.encoding import blank_state, parts_of, stock_name
 from pyroflow.saving.values import KINDS
 
@@ -35,18 +36,33 @@ class Decoder:
     def __init__(self, tree: Any, tensors: dict[str, Tensor], spare: list[Any]) -> None:
         self.tree, self.tensors, self.spare = tree, tensors, spare
         self.built: dict[int, Any] = {}
+        self.entry_points: list[Any] = []
         self.changes: list[Callable[[], object]] = []
 
     def model(self, live: Any) -> Any:
         model = self.decode(self.tree["root"], live, "into")
         if self.spare:
             raise Mismatch(f"into has a {_name(self.spare[0])} that the file has no place for.")
-        for name, node in self.tree["store"].items():
-            # A constraint of the user's own can only come from the store.
-            live = [None, pyro.get_param_store()._constraints.get(name)]
-            value = self.decode(node, live, f"pyro.param({name!r})")
-            self.changes.append(partial(store.replace, name, *value))
+        held = set(self.built)
+        for name, (value, constraint) in self.tree["store"].items():
+            self._param(name, value, constraint, is_held=value.get("entry") in held)
         return model
+
+    def _param(self, name: str, value: Any, constraint: Any, *, is_held: bool) -> None:
+        try:  # a constraint of the user's own can only come from the store
+            constraint = self.decode(constraint, pyro.get_param_store()._constraints.get(name))
+        except Mismatch:
+            warnings.warn(
+                f"pyro.param({name!r}) is not restored, as its constraint is your own code. If "
+                "the program uses it, call the program once, and load again.",
+                stacklevel=4,
+            )
+            return
+        saved = name, self.decode(value), constraint
+        if is_held:  # the name of one of the program's own weights
+            self.changes.append(partial(store.replace, *saved))
+        else:
+            self.changes.append(partial(params.restore, *saved, self.entry_points))
 
     @torch.no_grad()
     def apply(self) -> None:
@@ -123,11 +139,13 @@ class Decoder:
             live.register()  # or values loaded into the store would later overwrite these
         if not isinstance(live, nn.Module | BaseEstimator):  # what it has cached would be stale
             self.changes.append(vars(live).clear)
-        self.changes.append(partial(vars(live).update, state))
+        update = live.__setstate__ if isinstance(live, BaseEstimator) else vars(live).update
+        self.changes.append(partial(update, state))
         return live
 
     def _yours(self, entry: dict[str, Any], live: Any, path: str) -> Any:
-        parts, _ = parts_of(live)
+        self.entry_points += entry_points(live)
+        parts = parts_of(live)
         _check_same_names(path, parts, entry["parts"])
         if isinstance(live, Module):
             live.register()
@@ -164,7 +182,7 @@ class Decoder:
         saved = self.decode(entry["guide"], {"tensors": own}, path)["tensors"]
         _check_same_names(path, own, saved)
         self.changes += [
-            partial(tensor.copy_, saved[name]) for name, tensor in live.named_buffers()
+            partial(_assign, tensor, saved[name]) for name, tensor in live.named_buffers()
         ]
         self.changes.append(partial(autoguides.defer, live, None))
         return live
@@ -184,8 +202,16 @@ class Decoder:
             raise Mismatch(f"{path} has no shape yet. Call the network once, and load again.")
         if live.shape != value.shape:
             raise _differs(path, f"shape {tuple(live.shape)}", f"{tuple(value.shape)}")
-        self.changes.append(partial(setattr, live, "data", value))
+        self.changes.append(partial(_assign, live, value))
         return live
+
+
+def _assign(live: Tensor, value: Tensor) -> None:
+    if live.is_inference():  # built under inference_mode: with new data alone it could not train
+        # The public swap_tensors refuses a tensor with weak references, as an RNN's weights have.
+        torch._C._swap_tensor_impl(live, value.detach().requires_grad_(live.requires_grad))
+    else:
+        live.data = value
 
 
 def _check_same_names(path: str, live: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -7,7 +7,6 @@ and ``{"yours": ..., "parts": ...}`` for a user's own code, of which only the we
 import types
 from typing import Any
 
-import pyro
 import torch
 from pyro.nn import PyroModule
 from sklearn.base import BaseEstimator
@@ -18,10 +17,10 @@ from torch.distributions.transforms import _InverseTransform
 
 from pyroflow.flows.paths import Path
 from pyroflow.geometry.manifold import Manifold
-from pyroflow.reach import REGISTERED, Reach
-from pyroflow.saving import autoguides, classes
+from pyroflow.reach import REGISTERED, Reach, entry_points, is_users_code
+from pyroflow.saving import autoguides, classes, params
 from pyroflow.saving.values import KINDS
-from pyroflow.store import DIVIDER, PREFIX, snapshot
+from pyroflow.store import DIVIDER
 
 _KEPT = {*REGISTERED, "training", "_non_persistent_buffers_set"}
 _PLAIN = types.NoneType, bool, int, float, str
@@ -41,14 +40,14 @@ def stock_name(value: object) -> str | None:
     return None if hooked else classes.name_of(type(value))
 
 
-def parts_of(value: Any) -> tuple[dict[str, Any], bool]:
-    """What is kept of a user's object, and whether its code uses Pyro's parameter store."""
-    reach = Reach(value)
+def parts_of(value: Any) -> dict[str, Any]:
+    """What is kept of a user's object."""
+    reached = Reach(value).parts
     if not isinstance(value, nn.Module):
-        return reach.parts, reach.uses_store
+        return reached
     own = {name: part for kind in REGISTERED for name, part in getattr(value, kind).items()}
     own = {name: part for name, part in own.items() if part is not None}
-    return {f"({name})": part for name, part in reach.parts.items()} | own, reach.uses_store
+    return {f"({name})": part for name, part in reached.items()} | own
 
 
 def has_extra_state(value: object) -> bool:
@@ -61,16 +60,20 @@ class Encoder:
         self.entries: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
         self.known: dict[int, tuple[int, Any]] = {}
-        self.root, self.uses_store = root, False
-        self.tree = {"root": self.encode(root), "entries": self.entries, "store": {}}
-        store = pyro.get_param_store()
-        for name, value in snapshot().items() if self.uses_store else ():
-            # A layer's weights go with the layer, which may belong to another model.
-            ours = (
-                id(value) in self.known if DIVIDER in name else not isinstance(value, nn.Parameter)
-            )
-            if ours and not name.startswith(PREFIX):
-                self.tree["store"][name] = self.encode([value, store._constraints[name]])
+        self.root = root
+        self.entry_points: list[Any] = []
+        self.in_autoguides: set[int] = set()  # these take their weights under names of their own
+        self.tree = {"root": self.encode(root), "entries": self.entries}
+        self.tree["store"] = self._params() if any(map(is_users_code, self.entry_points)) else {}
+
+    def _params(self) -> dict[str, Any]:
+        """The store, less the weights of other models' layers."""
+        held = self.known.keys() - self.in_autoguides
+        return {
+            name: self.encode([value, constraint])
+            for name, value, constraint in params.seen_by(self.entry_points)
+            if id(value) in held or not (DIVIDER in name or isinstance(value, nn.Parameter))
+        }
 
     def encode(self, value: Any) -> Any:
         if type(value) in _PLAIN:
@@ -106,7 +109,7 @@ class Encoder:
         state = value._asdict() if hasattr(value, "_fields") else value.__getstate__() or {}
         if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
             state = state | {"_inv": None, "_cached_x_y": (None, None)}  # caches
-        dropped = {*blank_state(type(value)), "_metadata_request"} - _KEPT
+        dropped = blank_state(type(value)).keys() - _KEPT
         return {name: self.encode(part) for name, part in state.items() if name not in dropped}
 
     def _yours(self, value: Any) -> dict[str, Any]:
@@ -122,9 +125,11 @@ class Encoder:
                 "categories and column names."
             )
         if autoguides.is_lazy(value):
-            return {"yours": name, "guide": self.encode(autoguides.values_of(value))}
-        parts, uses_store = parts_of(value)
-        self.uses_store |= uses_store
+            values = autoguides.values_of(value)
+            self.in_autoguides.update(map(id, values["tensors"].values()))
+            return {"yours": name, "guide": self.encode(values)}
+        self.entry_points += entry_points(value)
+        parts = parts_of(value)
         entry = {"yours": name, "parts": {key: self.encode(part) for key, part in parts.items()}}
         if has_extra_state(value):
             entry["extra"] = self.encode(value.get_extra_state())

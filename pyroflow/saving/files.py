@@ -3,10 +3,12 @@
 import os
 from typing import Any
 
+import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from pyroflow import archive
+from pyroflow.modes import TURN
 from pyroflow.saving import classes
 from pyroflow.saving.decoding import Decoder, Mismatch
 from pyroflow.saving.encoding import Encoder, stock_name
@@ -23,18 +25,22 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
     one is.
 
     Of your own classes and functions it keeps the weights and buffers of the modules that they
-    hold or name, and all ``pyro.param``\\ s.
+    hold or name, and all ``pyro.param``\\ s, as only a run would show which they use.
     """
     if isinstance(fitted, BaseEstimator):
         check_is_fitted(fitted)
     else:
         Program.of(fitted)
-    encoded = Encoder(fitted)
-    archive.write(path, _KIND, encoded.tree, encoded.tensors)
+    with TURN:  # another thread's fit may be changing the weights or the store
+        encoded = Encoder(fitted)
+        archive.write(path, _KIND, encoded.tree, encoded.tensors)
 
 
+@torch.inference_mode(False)  # or the model could never train
 def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     """Read what :func:`save` wrote, onto the CPU. No code from the file is run.
+
+    A ``pyro.param`` whose name is taken is restored when the program first asks for it.
 
     Args:
         path: The file.
@@ -45,16 +51,17 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
         FileError: If the file is truncated, altered, foreign or of a newer format.
     """
     tree, tensors = archive.read(path, _KIND)
-    try:
-        root = tree["entries"][tree["root"]["entry"]] if "entry" in tree["root"] else {}
-        whole = into is None or "class" not in root or stock_name(into) is not None
-        whole = whole or isinstance(into, classes.named(root["class"]))
-        spare = [] if whole else [*into] if isinstance(into, tuple | list) else [into]
-        decoder = Decoder(tree, tensors, spare)
-        model = decoder.model(into if whole else None)
-    except Mismatch as error:
-        raise ValueError(str(error)) from None
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise archive.altered(path, error) from error
-    decoder.apply()
+    with TURN:
+        try:
+            root = tree["entries"][tree["root"]["entry"]] if "entry" in tree["root"] else {}
+            whole = into is None or "class" not in root or stock_name(into) is not None
+            whole = whole or isinstance(into, classes.named(root["class"]))
+            spare = [] if whole else [*into] if isinstance(into, tuple | list) else [into]
+            decoder = Decoder(tree, tensors, spare)
+            model = decoder.model(into if whole else None)
+        except Mismatch as error:
+            raise ValueError(str(error)) from None
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+            raise archive.altered(path, error) from error
+        decoder.apply()
     return model
