@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import threading
 import weakref
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import pyro
+import torch
 from pyro.nn import PyroModule
-from pyro.poutine.runtime import am_i_wrapped
+from pyro.poutine.runtime import _PYRO_STACK, am_i_wrapped
 from torch import nn
 
+from pyroflow.modes import TURN
 from pyroflow.scopes import setting
 from pyroflow.store import Entries
 
@@ -21,6 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LIVE: weakref.WeakValueDictionary[Any, "Module"] = weakref.WeakValueDictionary()
+_NAMING = threading.RLock()
+_STORE_UNUSED = ContextVar("store_unused", default=False)
 _REGISTERED: ContextVar[Container[nn.Module]] = ContextVar("registered", default=())
 
 
@@ -29,6 +34,31 @@ def registered(modules: Container[nn.Module]) -> Iterator[None]:
     """The caller has the weights of ``modules``, so they need not tell Pyro again."""
     with setting(_REGISTERED, modules):
         yield
+
+
+@contextmanager
+def without_store() -> Iterator[None]:
+    """No module reads or writes the parameter store: the caller trains only weights it holds."""
+    with setting(_STORE_UNUSED, True):
+        yield
+
+
+def keep_out_of_store(module: nn.Module) -> None:
+    """Have ``module`` and all inside it stay out of the parameter store until they are trained."""
+    for layer in module.modules():
+        if isinstance(layer, Module):
+            layer._out_of_store = True
+
+
+def _is_training() -> bool:
+    """Whether this thread collects parameters for an optimiser, as SVI and ``fit`` do."""
+    # All threads share the handlers. While another has the turn, they are that thread's.
+    if not (am_i_wrapped() and torch.is_grad_enabled() and TURN.acquire(blocking=False)):
+        return False
+    try:
+        return any(getattr(handler, "param_only", False) for handler in _PYRO_STACK)
+    finally:
+        TURN.release()
 
 
 class HoldsData(nn.Module):
@@ -48,6 +78,7 @@ class Module(PyroModule):
     """
 
     _entries: Entries
+    _out_of_store = False
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
@@ -65,6 +96,8 @@ class Module(PyroModule):
         """Tell Pyro about the weights. Modules inside this one do so when they are called."""
         if self in _REGISTERED.get():
             return
+        if self._out_of_store and _is_training():
+            self._out_of_store = False
         keys = self._sync()
         if am_i_wrapped():
             for key in keys:
@@ -72,6 +105,8 @@ class Module(PyroModule):
 
     def _sync(self) -> list[str]:
         """Take over values loaded into the store, enter ours there, and list the weights' keys."""
+        if self._out_of_store or _STORE_UNUSED.get():
+            return []
         entries, keys = self._entries, []
         for prefix, layer in _own_layers(self):
             for path, weight in layer._parameters.items():
@@ -100,20 +135,21 @@ class Module(PyroModule):
         """Keep our own name and context inside another PyroModule."""
 
     def _take_name(self, name: str | None, *, automatic: bool = False) -> None:
-        if "_entries" in self.__dict__:
-            self._release()
-            del _LIVE[self._pyro_name]
-        if name is None:
-            numbered = (f"{type(self).__name__}_{number}" for number in itertools.count())
-            self._pyro_name = next(n for n in numbered if _LIVE.setdefault(n, self) is self)
-        else:
-            if (older := _LIVE.get(name)) is not None:
-                older._given_name = None
-                older._take_name(None)
-            self._pyro_name, _LIVE[name] = name, self
-        self._entries = Entries(self._pyro_name, automatic=automatic or name is None)
-        self._release: Callable[[], None] = weakref.finalize(self, self._entries.release)
-        self._name_children()
+        with _NAMING:  # one thread may copy a module while another builds one
+            if "_entries" in self.__dict__:
+                self._release()
+                del _LIVE[self._pyro_name]
+            if name is None:
+                numbered = (f"{type(self).__name__}_{number}" for number in itertools.count())
+                self._pyro_name = next(n for n in numbered if _LIVE.setdefault(n, self) is self)
+            else:
+                if (older := _LIVE.get(name)) is not None:
+                    older._given_name = None
+                    older._take_name(None)
+                self._pyro_name, _LIVE[name] = name, self
+            self._entries = Entries(self._pyro_name, automatic=automatic or name is None)
+            self._release: Callable[[], None] = weakref.finalize(self, self._entries.release)
+            self._name_children()
 
     def _name_children(self) -> None:
         for prefix, layer in _own_layers(self):
@@ -129,6 +165,7 @@ class Module(PyroModule):
         self._sync()
         state = dict(super().__getstate__())
         del state["_release"], state["_entries"]
+        state.pop("_out_of_store", None)  # a copy is an ordinary program
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -8,7 +8,6 @@ import torch
 from scipy import stats
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
-from sklearn.exceptions import NotFittedError
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -170,9 +169,10 @@ def test_they_work_in_scikit_learns_tools(rng):
     assert cross_val_score(quick(pf.FlowDensity, steps=1), x, cv=2).min() > -3.3
 
 
-def test_errors_name_their_cause_and_a_failed_fit_leaves_nothing(rng):
+def test_errors_name_their_cause_and_a_refused_fit_changes_nothing(rng):
     x = rng.normal(size=(20, 2))
     model = quick(pf.FlowRegressor, steps=1).fit(x, x[:, 0])
+    before = model.predict(x)
     for call, message in (
         (lambda: model.predict(x[:, :1]), "X has 1 features"),
         (lambda: model.predict(x * np.inf), "holds infinity"),
@@ -187,8 +187,7 @@ def test_errors_name_their_cause_and_a_failed_fit_leaves_nothing(rng):
     ):
         with pytest.raises(ValueError, match=message):
             call()
-    with pytest.raises(NotFittedError):
-        model.predict(x)
+    assert np.array_equal(model.predict(x), before)
 
 
 def test_the_moments_reach_into_the_models_tail(rng):

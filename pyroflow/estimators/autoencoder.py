@@ -1,5 +1,6 @@
 """A generative model of tables and images."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any, Self
@@ -13,9 +14,10 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_count, check_size
-from pyroflow.estimators.base import MIN_ROWS
+from pyroflow.estimators.base import MIN_ROWS, fit_method
 from pyroflow.estimators.conversion import ConvertsRows
 from pyroflow.estimators.splits import split_rows
+from pyroflow.estimators.validation import check_like_training
 from pyroflow.inference import autoencoding
 from pyroflow.modes import predicting, seeded
 from pyroflow.processes.conditionals import centre
@@ -81,6 +83,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         self.device = device
         self.verbose = verbose
 
+    @fit_method
     def fit(
         self,
         X: Any,
@@ -98,36 +101,36 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         Stopping and calibration use ``X_val``; or else whole ``groups`` or random rows, which
         then join the references.
         """
-        with self._fitting():
-            design = self._learn(X, covariates, exposure)
-            rows = self._given(X, covariates=covariates, exposure=exposure).rows
-            order = torch.randperm(len(rows.x))
-            kept, held = split_rows(order, groups, given=X_val is not None)
-            kept = kept[torch.randperm(len(kept))]
-            if groups is None:  # more would only be lost to training
-                kept, held = torch.cat([kept, held[HELD_OUT_ROWS:]]), held[:HELD_OUT_ROWS]
-            if len(kept) < 2:
-                raise ValueError("groups leaves one row to train on. Pass more groups.")
-            held_out = take_rows(rows, held)
-            if X_val is not None:
-                check_matching((covariates_val, exposure_val), (covariates, exposure), "_val")
-                held_out = self._given(X_val, covariates=covariates_val, exposure=exposure_val).rows
-            held_out = take_rows(held_out, torch.randperm(len(held_out.x))[:HELD_OUT_ROWS])
-            if self.likelihood == "bernoulli":
-                held_out = held_out._replace(
-                    x=autoencoding.binarised(held_out.x, torch.rand_like(held_out.x))
-                )
-            self.program_, self.history_ = autoencoding.train(
-                design, take_rows(rows, kept), held_out, self.max_steps, **self._fit_options
+        design = self._learn(X, covariates, exposure)
+        check_like_training(X, X_val)
+        rows = self._given(X, covariates=covariates, exposure=exposure).rows
+        order = torch.randperm(len(rows.x))
+        kept, held = split_rows(order, groups, given=X_val is not None)
+        kept = kept[torch.randperm(len(kept))]
+        if groups is None:  # more would only be lost to training
+            kept, held = torch.cat([kept, held[HELD_OUT_ROWS:]]), held[:HELD_OUT_ROWS]
+        if len(kept) < 2:
+            raise ValueError("groups leaves one row to train on. Pass more groups.")
+        held_out = take_rows(rows, held)
+        if X_val is not None:
+            check_matching((covariates_val, exposure_val), (covariates, exposure), "_val")
+            held_out = self._given(X_val, covariates=covariates_val, exposure=exposure_val).rows
+        held_out = take_rows(held_out, torch.randperm(len(held_out.x))[:HELD_OUT_ROWS])
+        if self.likelihood == "bernoulli":
+            held_out = held_out._replace(
+                x=autoencoding.binarised(held_out.x, torch.rand_like(held_out.x))
             )
-            self.seed_ = self._seed()
-            self.surprise_units_ = self._usual_surprise(self.program_.conform(*held_out))
-            self.references_ = torch.cat([kept, held])[:MAX_REFERENCES].numpy()
-            if len(self.references_) > self.program_.reference.count:
-                references = take_rows(rows, torch.tensor(self.references_))
-                self.program_.set_reference(*references, calibrate=False)
-            if not design.wide:  # so that not even rounding depends on a row's block
-                self.program_.double()
+        self.program_, self.history_ = autoencoding.train(
+            design, take_rows(rows, kept), held_out, self.max_steps, **self._fit_options
+        )
+        self.seed_ = self._seed()
+        self.surprise_units_ = self._usual_surprise(self.program_.conform(*held_out))
+        self.references_ = torch.cat([kept, held])[:MAX_REFERENCES].numpy()
+        if len(self.references_) > self.program_.reference.count:
+            references = take_rows(rows, torch.tensor(self.references_))
+            self.program_.set_reference(*references, calibrate=False)
+        if not design.wide:  # so that not even rounding depends on a row's block
+            self.program_.double()
         return self
 
     def fit_transform(self, X: Any, y: Any = None, **options: Any) -> np.ndarray:
@@ -141,11 +144,13 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         rows = self._given(X, covariates=covariates, exposure=exposure).rows
         order = torch.randperm(len(rows.x), generator=self._generator(self.seed_))
         chosen = order[:MAX_REFERENCES].sort().values
-        self.program_.set_reference(*take_rows(rows, chosen))
-        self.references_ = chosen.numpy()
-        if len(chosen) >= MIN_ROWS:  # codes now cost more or less; the rows given them do not
-            some = take_rows(rows, order[:HELD_OUT_ROWS])
-            self.surprise_units_[:, 0] = self._usual_surprise(self.program_.conform(*some))[:, 0]
+        with self._draft() as draft:
+            draft.program_, draft.references_ = copy.deepcopy(self.program_), chosen.numpy()
+            draft.program_.set_reference(*take_rows(rows, chosen))
+            if len(chosen) >= MIN_ROWS:  # codes now cost more or less; the rows given them do not
+                some = draft.program_.conform(*take_rows(rows, order[:HELD_OUT_ROWS]))
+                of_codes = draft._usual_surprise(some)[:, 0]
+                draft.surprise_units_ = np.column_stack([of_codes, self.surprise_units_[:, 1]])
         return self
 
     def transform(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> np.ndarray:
@@ -185,10 +190,17 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         return np.concatenate(scores)
 
     def score(
-        self, X: Any, y: Any = None, *, covariates: Any = None, exposure: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        covariates: Any = None,
+        exposure: Any = None,
     ) -> float:
         """The mean log density of the rows."""
-        return float(self.score_samples(X, covariates=covariates, exposure=exposure).mean())
+        scores = self.score_samples(X, covariates=covariates, exposure=exposure)
+        return float(np.average(scores, weights=sample_weight))
 
     @torch.no_grad()
     def novelty(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> np.ndarray:

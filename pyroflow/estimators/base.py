@@ -1,21 +1,28 @@
 """What all the estimators share: seeding, failed fits, and numeric targets."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
+from sklearn import config_context
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted
+from torch import nn
 
 from pyroflow.checks import check_count
 from pyroflow.modes import fitting, forked
+from pyroflow.module import keep_out_of_store, without_store
 from pyroflow.rows import as_plain
 from pyroflow.training.ranks import alone
 
 MIN_ROWS = 5
+
+P = ParamSpec("P")
+E = TypeVar("E", bound="Estimator")
 
 
 class Estimator(BaseEstimator):
@@ -24,31 +31,48 @@ class Estimator(BaseEstimator):
     verbose: bool
     device: Any = None  # for models pickled before there was one
 
+    # Whoever passes groups to a splitter has related rows, which validation must not part either.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
     @contextmanager
-    def _fitting(self) -> Iterator[None]:
-        """A private generator for the fit, and no half-fitted state left behind if it fails."""
-        earlier = dict(vars(self)) if getattr(self, "warm_start", False) else {}
-        try:
-            if self.max_steps is not None:
-                check_count("max_steps", self.max_steps)
-            torch.empty(0, device=self.device)  # a GPU has a generator only once it is in use
-            with fitting(), forked(self._seed()), alone():
-                yield
-        except BaseException:
-            for name in [name for name in vars(self) if name.endswith("_")]:
-                delattr(self, name)
-            self.__dict__.update(earlier)
-            raise
+    def _draft(self) -> Iterator[Self]:
+        """A shallow copy to work on, which takes this estimator's place only if all goes well."""
+        with fitting(), without_store():
+            draft = object.__new__(type(self))
+            draft.__dict__ = self.__dict__.copy()
+            yield draft
+            draft._keep_out_of_store()
+            self.__dict__ = draft.__dict__
+
+    def _networks(self) -> list[nn.Module]:
+        return [part for part in vars(self).values() if isinstance(part, nn.Module)]
+
+    def _keep_out_of_store(self) -> None:
+        for network in self._networks():
+            keep_out_of_store(network)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the requests for metadata as plain data, which outlast a scikit-learn."""
+        state = dict(super().__getstate__())
+        if (routing := state.pop("_metadata_request", None)) is not None:
+            state["_requests"] = routing._serialize()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: part for name, part in state.items() if name != "_requests"})
+        with config_context(enable_metadata_routing=True):
+            for method, asked in state.get("_requests", {}).items():
+                getattr(self, f"set_{method}_request")(**asked)
+        self._keep_out_of_store()
 
     @property
     def _fit_options(self) -> dict[str, Any]:
         return {"device": self.device, "progress": self.verbose}
 
     def _seed(self, random_state: Any = None) -> int:
-        """From ``random_state``, or else the estimator's; never from a global generator."""
+        """From ``random_state``, or else the estimator's, or else NumPy's global generator."""
         state = self.random_state if random_state is None else random_state
-        source = np.random.RandomState() if state is None else check_random_state(state)
-        return int(source.randint(2**31 - 1))
+        return int(check_random_state(state).randint(2**31 - 1))
 
     def _check_supervised(self, y: Any, X_val: Any, y_val: Any) -> None:
         if y is None:
@@ -56,6 +80,21 @@ class Estimator(BaseEstimator):
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         if (X_val is None) != (y_val is None):
             raise ValueError("Only one of X_val and y_val is given. Pass both.")
+
+
+def fit_method(fit: Callable[Concatenate[E, P], E]) -> Callable[Concatenate[E, P], E]:
+    """Decorator for ``fit``: it runs on a draft, in this process alone, with its own generator."""
+
+    @functools.wraps(fit)
+    def whole_or_not_at_all(self: E, /, *args: P.args, **kwargs: P.kwargs) -> E:
+        if self.max_steps is not None:
+            check_count("max_steps", self.max_steps)
+        torch.empty(0, device=self.device)  # a GPU has a generator only once it is in use
+        with self._draft() as draft, forked(self._seed()), alone():
+            fit(draft, *args, **kwargs)
+        return self
+
+    return whole_or_not_at_all
 
 
 class NumericTargets(RegressorMixin):

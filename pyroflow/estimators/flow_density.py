@@ -9,9 +9,10 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_trailing
-from pyroflow.estimators.base import MIN_ROWS
+from pyroflow.estimators.base import MIN_ROWS, fit_method
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.tables import checked_table, numeric_matrix
+from pyroflow.estimators.validation import check_like_training
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold
 from pyroflow.rows import as_plain
@@ -51,14 +52,15 @@ class FlowDensity(DensityMixin, FlowEstimator):
         self.device = device
         self.verbose = verbose
 
+    @fit_method
     def fit(self, X: Any, y: Any = None, *, groups: Any = None, X_val: Any = None) -> Self:
         """Fit to rows ``X``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
-        with self._fitting():
-            if not isinstance(self.manifold, Manifold | None):
-                raise TypeError(f"manifold is {self.manifold!r}. Pass one such as pf.Sphere().")
-            rows = self._points(X, reset=True), None
-            held_out = None if X_val is None else (self._points(X_val), None)
-            self._train(rows, held_out, groups, self.manifold)
+        if not isinstance(self.manifold, Manifold | None):
+            raise TypeError(f"manifold is {self.manifold!r}. Pass one such as pf.Sphere().")
+        rows = self._points(X, reset=True), None
+        check_like_training(X, X_val)
+        held_out = None if X_val is None else (self._points(X_val), None)
+        self._train(rows, held_out, groups, self.manifold)
         return self
 
     @torch.no_grad()
@@ -67,9 +69,9 @@ class FlowDensity(DensityMixin, FlowEstimator):
         check_is_fitted(self)
         return self.density_.log_prob(self._points(X), None).numpy()
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log density of the rows."""
-        return float(self.score_samples(X).mean())
+        return float(np.average(self.score_samples(X), weights=sample_weight))
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """New rows. ``random_state`` defaults to the estimator's."""

@@ -9,9 +9,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_size
-from pyroflow.estimators.base import MIN_ROWS, NumericTargets, interval_ends
+from pyroflow.estimators.base import MIN_ROWS, NumericTargets, fit_method, interval_ends
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.tables import TableEncoder, checked_table
+from pyroflow.estimators.validation import check_like_training
 from pyroflow.rows import blocks
 
 BLOCK_DRAWS = 2**16
@@ -52,16 +53,17 @@ class FlowRegressor(NumericTargets, FlowEstimator):
         self.device = device
         self.verbose = verbose
 
+    @fit_method
     def fit(
         self, X: Any, y: Any, *, groups: Any = None, X_val: Any = None, y_val: Any = None
     ) -> Self:
         """Fit to ``X`` and ``y``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
-        with self._fitting():
-            self._check_supervised(y, X_val, y_val)
-            self.table_ = TableEncoder().fit(checked_table(self, X, reset=True, min_rows=MIN_ROWS))
-            self._learn_targets(y)
-            held_out = None if X_val is None else self._pair(X_val, y_val)
-            self._train(self._pair(X, y), held_out, groups)
+        self._check_supervised(y, X_val, y_val)
+        self.table_ = TableEncoder().fit(checked_table(self, X, reset=True, min_rows=MIN_ROWS))
+        self._learn_targets(y)
+        check_like_training(X, X_val)
+        held_out = None if X_val is None else self._pair(X_val, y_val)
+        self._train(self._pair(X, y), held_out, groups)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:

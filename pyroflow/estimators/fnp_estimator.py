@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.utils.validation import check_array, check_is_fitted
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyroflow.estimators import splits
-from pyroflow.estimators.base import MIN_ROWS, Estimator
+from pyroflow.estimators.base import MIN_ROWS, Estimator, fit_method
 from pyroflow.estimators.inputs import Columns, Converted, Images, Inputs, take
 from pyroflow.estimators.tables import checked_table
+from pyroflow.estimators.validation import check_like_training
 from pyroflow.inference import defaults
 from pyroflow.inference.defaults import Examples, Plan, Split
 from pyroflow.modes import forked
@@ -50,6 +51,7 @@ class FNPEstimator(Estimator):
         self.device = device
         self.verbose = verbose
 
+    @fit_method
     def fit(
         self,
         X: Any,
@@ -65,26 +67,26 @@ class FNPEstimator(Estimator):
         Stopping and calibration use ``X_val``, which is never trained on; or else whole ``groups``
         or random rows, which then join the rest. A weight says how much a row counts beside others.
         """
-        with self._fitting():
-            self._check_supervised(y, X_val, y_val)
-            splits.check_one_way(groups, given := X_val is not None)
-            earlier = dict(vars(self)) if self.warm_start and hasattr(self, "start_") else {}
-            X = self._checked(X, reset=True, min_rows=MIN_ROWS)
-            weight = _weights(sample_weight, X.shape[0])
-            self._learn(X, y, (weight > 0).numpy())
-            learned = dict(vars(self))
-            folds: list[Split] = []
-            if earlier and self._continues(earlier):
-                self.__dict__.update(earlier)
-                data = self._examples(X, y, weight)
-                with forked():  # so that a fresh start is that of a new estimator
-                    folds, keys = self._folds(data, groups, given, self.start_)
-            if not (warm := bool(folds)):
-                self.__dict__.update(learned)
-                data = self._examples(X, y, weight)
-                folds, keys = self._folds(data, groups, given, None)
-            held_out = self._given(X_val, y_val, data) if given else None
-            self._train(data, folds, held_out, keys, warm)
+        self._check_supervised(y, X_val, y_val)
+        splits.check_one_way(groups, given := X_val is not None)
+        earlier = dict(vars(self)) if self.warm_start and hasattr(self, "start_") else {}
+        as_given, X = X, self._checked(X, reset=True, min_rows=MIN_ROWS)
+        check_like_training(as_given, X_val)
+        weight = _weights(sample_weight, X.shape[0])
+        self._learn(X, y, (weight > 0).numpy())
+        learned = dict(vars(self))
+        folds: list[Split] = []
+        if earlier and self._continues(earlier):
+            self.__dict__.update(earlier)
+            data = self._examples(X, y, weight)
+            with forked():  # so that a fresh start is that of a new estimator
+                folds, keys = self._folds(data, groups, given, self.start_)
+        if not (warm := bool(folds)):
+            self.__dict__.update(learned)
+            data = self._examples(X, y, weight)
+            folds, keys = self._folds(data, groups, given, None)
+        held_out = self._given(X_val, y_val, data) if given else None
+        self._train(data, folds, held_out, keys, warm)
         return self
 
     def parents(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
@@ -113,6 +115,9 @@ class FNPEstimator(Estimator):
             )
         rank = min(count, math.ceil((count + 1) * (1 - false_alarm_rate) - 1e-9))
         return float(self.validation_novelty_[max(rank, 1) - 1])
+
+    def _networks(self) -> list[nn.Module]:
+        return [*super()._networks(), *(self.start_.programs if hasattr(self, "start_") else ())]
 
     def _learn_y(self, y: Any, used: np.ndarray) -> Any:
         """Learn to convert y from the ``used`` rows. Return what a warm start must share."""

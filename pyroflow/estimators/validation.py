@@ -1,0 +1,112 @@
+"""Whether validation rows are in the training rows' units. A ``Pipeline`` leaves them as they came.
+
+The latest rows of a time series differ from the rest too, so no two-sample test will do. Only what
+a trend or a shifted population cannot explain counts against a column.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from pyroflow.rows import as_plain
+
+FAR = 2  # ranges of the training values; a trend leaves by the edge, and so starts nearer
+NARROW = 10  # times as close together as the training values around them
+MIN_TRAINING_VALUES, MIN_VALIDATION_VALUES = 10, 3
+MAX_COLUMNS, MAX_ENTRIES = 200, 2**20
+
+_REMEDY = (
+    "Prepare X_val as X was prepared. A Pipeline does so only with "
+    'Pipeline(..., transform_input=["X_val"]) and metadata routing.'
+)
+
+
+def check_like_training(X: Any, X_val: Any) -> None:
+    """Refuse ``X_val`` if a third of its columns are in other units, and fewer are like X's."""
+    if X_val is None:
+        return
+    unlike, alike, judged = [], 0, 0
+    for name, training, validation in _numeric_columns(X, X_val):
+        training, validation = (values[np.isfinite(values)] for values in (training, validation))
+        if len(training) < MIN_TRAINING_VALUES or len(np.unique(training)) < 3:
+            continue  # a flag has no units
+        if len(np.unique(validation)) >= MIN_VALIDATION_VALUES:
+            judged += 1
+            if _in_other_units(training, validation):
+                unlike.append(f"{name} from {_span(validation)}, against {_span(training)} in X")
+            else:
+                alike += _is_alike(training, validation)
+    if len(unlike) > alike and 3 * len(unlike) >= judged:
+        raise ValueError(f"X_val is wholly unlike the training rows: it has {unlike[0]}. {_REMEDY}")
+
+
+def _in_other_units(training: np.ndarray, validation: np.ndarray) -> bool:
+    """Far outside the training values, far wider on both sides, or shrunk to a speck."""
+    low, high = training.min(), training.max()
+    values = np.unique(validation)  # or a heap at 0 would hide the rest
+    outside = np.maximum(low - values, values - high)
+    if np.quantile(outside, 0.25) > FAR * (high - low):
+        return True
+    first, middle, third = np.quantile(values, [0.25, 0.5, 0.75])
+    if first < low and third > high:
+        return bool(third - first > FAR * (high - low))
+    count = min(len(validation), len(training) // 2)
+    nearest = training[np.argpartition(np.abs(training - middle), count)[:count]]
+    levels_off = 0 <= outside.min() <= np.ptp(nearest)  # a trend, just past the edge
+    return bool(NARROW * np.ptp(values) < np.ptp(nearest) and not levels_off)
+
+
+def _is_alike(training: np.ndarray, validation: np.ndarray) -> bool:
+    inside = training.min() <= np.median(validation) <= training.max()
+    return bool(inside and 1 / 4 < validation.std() / training.std() < 4)
+
+
+def _span(values: np.ndarray) -> str:
+    return f"{values.min():.3g} to {values.max():.3g}"
+
+
+def _numeric_columns(X: Any, X_val: Any) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each one's name and values in both. Pixels, and the entries of a sparse matrix, are one."""
+    X, X_val = map(_as_table, (X, X_val))
+    if hasattr(X, "columns") and hasattr(X_val, "columns"):
+        if missing := [name for name in X.columns if name not in X_val.columns]:
+            raise ValueError(f"X_val lacks the columns {missing}. {_REMEDY}")
+        X_val = X_val[list(X.columns)]
+    if X.ndim < 2 or X_val.ndim < 2 or np.prod(X.shape[1:]) != np.prod(X_val.shape[1:]):
+        raise ValueError(f"X_val has shape {X_val.shape}, but X has {X.shape}. {_REMEDY}")
+    if any(part.ndim > 2 or sparse.issparse(part) for part in (X, X_val)):
+        yield "values", _entries(X), _entries(X_val)
+        return
+    X, X_val = pd.DataFrame(X), pd.DataFrame(X_val)
+    for place in range(0, X.shape[1], 1 + X.shape[1] // MAX_COLUMNS):
+        if (column := X.iloc[:, place].infer_objects()).dtype.kind in "iuf":
+            name, given = f"column {X.columns[place]!r}", X_val.iloc[:, place]
+            if np.isnan(numbers := _numbers(given)).all() and given.notna().any():
+                raise ValueError(f"X_val has text in {name}, but X has numbers. {_REMEDY}")
+            yield name, _numbers(column), numbers
+
+
+def _as_table(X: Any) -> Any:
+    X = as_plain(X)
+    if sparse.issparse(X) or isinstance(X, pd.DataFrame):
+        return X
+    if hasattr(X, "columns"):  # another library's frame
+        return pd.DataFrame(np.asarray(X), columns=list(X.columns))
+    return np.asarray(X, dtype=object if isinstance(X, list | tuple) else None)
+
+
+def _entries(X: Any) -> np.ndarray:
+    """Those that are not 0, of as many rows as it takes."""
+    if sparse.issparse(X):
+        values = X.tocoo().data
+        values = values[:: 1 + len(values) // MAX_ENTRIES]
+    else:
+        values = np.asarray(X)[:: 1 + X.size // MAX_ENTRIES].ravel()
+    return _numbers(pd.Series(values[values != 0]))
+
+
+def _numbers(column: pd.Series) -> np.ndarray:
+    return pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
