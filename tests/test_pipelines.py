@@ -41,7 +41,8 @@ def task(estimator, X):
 @pytest.mark.parametrize("form", [np.asarray, lambda X: pd.DataFrame(X, columns=list("abc"))])
 def test_validation_rows_that_missed_the_scaler_are_refused(estimator, form):
     X, y, held = task(estimator, form(50 + 10 * NOISE))
-    pipeline = Pipeline([("scale", StandardScaler()), ("model", estimator(**FEW))])
+    steps = [("scale", StandardScaler()), ("model", estimator(**FEW))]
+    pipeline = Pipeline(steps, transform_input=None)  # the default before scikit-learn 1.10
     with pytest.raises(ValueError, match=REFUSAL):
         pipeline.fit(X, y, **{f"model__{name}": rows for name, rows in held.items()})
 

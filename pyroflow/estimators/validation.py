@@ -1,4 +1,4 @@
-"""Whether validation rows are in the training rows' units. A ``Pipeline`` leaves them as they came.
+"""Whether validation rows are in the training rows' units. A ``Pipeline`` may not scale them.
 
 The latest rows of a time series differ from the rest too, so no two-sample test will do. Only what
 a trend or a shifted population cannot explain counts against a column.
@@ -19,8 +19,8 @@ MIN_TRAINING_VALUES, MIN_VALIDATION_VALUES = 10, 3
 MAX_COLUMNS, MAX_ENTRIES = 200, 2**20
 
 _REMEDY = (
-    "Prepare X_val as X was prepared. A Pipeline does so only with "
-    'Pipeline(..., transform_input=["X_val"]) and metadata routing.'
+    'Prepare X_val as X was prepared: in a Pipeline, set transform_input=["X_val"] and '
+    "enable metadata routing."
 )
 
 
