@@ -90,10 +90,10 @@ def fit_method(fit: Callable[Concatenate[E, P], E]) -> Callable[Concatenate[E, P
         if self.max_steps is not None:
             check_count("max_steps", self.max_steps)
         torch.empty(0, device=self.device)  # a GPU has a generator only once it is in use
-        with self._draft() as draft, forked(self._seed()), alone():
-            # With routing on, cross_val_predict fails in scikit-learn 1.6.0. Nothing here needs it.
-            with config_context(enable_metadata_routing=False):
-                fit(draft, *args, **kwargs)
+        # With routing on, the fit's own cross_val_predict fails in scikit-learn 1.6.0.
+        unrouted = config_context(enable_metadata_routing=False)
+        with self._draft() as draft, forked(self._seed()), alone(), unrouted:
+            fit(draft, *args, **kwargs)
         return self
 
     return whole_or_not_at_all
