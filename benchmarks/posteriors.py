@@ -52,6 +52,7 @@ if __name__ == "__main__":
     )
     seconds = round(time.process_time() - start)
     truth = np.load(options.data / "sbibm" / f"{options.task}.npz")
+    observations = truth["observation"].reshape(-1, *guide.simulator.shapes["x"])
     scores = [
         round(
             c2st(
@@ -59,7 +60,7 @@ if __name__ == "__main__":
             ),
             4,
         )
-        for x, reference in zip(truth["observation"], truth["posterior"], strict=True)
+        for x, reference in zip(observations, truth["posterior"], strict=True)
     ]
     result = {"c2st": round(np.mean(scores), 4), "by observation": scores, "seconds": seconds}
     record("posteriors", f"{options.task}, {options.simulations}", result)

@@ -1,6 +1,7 @@
 """A PyroModule whose weights belong to the instance, not to a global name."""
 
 import functools
+import inspect
 import itertools
 import re
 import threading
@@ -205,6 +206,10 @@ class _BoundMethod(nn.Module):
         super().__init__()
         self.program = program
         self.place = cls, name  # unlike the decorated function, these can be pickled
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(getattr(*self.place), self.program))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.program.register()

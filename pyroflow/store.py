@@ -89,6 +89,15 @@ def replace(key: str, tensor: Tensor, constraint: constraints.Constraint) -> Non
     _put(key, tensor, constraint)
 
 
+def assign(live: Tensor, value: Tensor) -> None:
+    """Give the tensor ``live`` the memory of ``value``."""
+    if live.is_inference():  # built under inference_mode: with new data alone it could not train
+        # The public swap_tensors refuses a tensor with weak references, as an RNN's weights have.
+        torch._C._swap_tensor_impl(live, value.detach().requires_grad_(live.requires_grad))
+    else:
+        live.data = value
+
+
 def _put(key: str, tensor: Tensor, constraint: constraints.Constraint = constraints.real) -> None:
     # pyro.param would store a copy of a tensor that is not contiguous, and train the copy.
     pyro.get_param_store().set_state({"params": {key: tensor}, "constraints": {key: constraint}})

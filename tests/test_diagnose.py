@@ -325,7 +325,7 @@ def test_a_chain_that_is_too_narrow_is_found(chains):
     draws[0] /= 10
     r_hat = verdicts(draws)["split R-hat"]
     assert not r_hat.ok
-    assert r_hat.value == pytest.approx(float(az.rhat(draws)), abs=0.02)
+    assert r_hat.value == pytest.approx(float(az.rhat(draws.reshape(max(chains, 2), -1))))
 
 
 def test_the_limit_of_pareto_k_falls_with_the_draws():

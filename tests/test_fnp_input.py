@@ -164,11 +164,14 @@ def test_string_labels_with_a_class_of_one_row():
         (pf.FNPClassifier, Y, {}, "continuous"),
     ],
 )
-def test_a_failed_fit_names_its_cause_and_leaves_nothing(kind, y, options, message):
+def test_a_failed_fit_names_its_cause_and_changes_nothing(kind, y, options, message):
     model = fitted(X, Y > 0, 1, kind)
-    with pytest.raises(ValueError, match=message):
-        model.fit(X, y, **options)
-    for method in model.predict, model.novelty, model.parents, model.sample, model.uncertainty:
+    before, fresh = model.log_prob(X, Y > 0), kind(max_steps=1)
+    for each in model, fresh:
+        with pytest.raises(ValueError, match=message):
+            each.fit(X, y, **options)
+    assert np.array_equal(model.log_prob(X, Y > 0), before)
+    for method in fresh.predict, fresh.novelty, fresh.parents, fresh.sample, fresh.uncertainty:
         with pytest.raises(NotFittedError):
             method(X)
 

@@ -21,7 +21,6 @@ from pyroflow.nn.networks import SetEncoder
 from pyroflow.rows import take_rows
 from pyroflow.training.ranks import alone
 from pyroflow.training.run import History
-from pyroflow.training.sites import is_data
 
 MIN_SIMULATIONS = 50
 
@@ -145,7 +144,7 @@ class AmortizedGuide(Module):
         observation: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> WeightedDraws:
-        """Draws weighted by the model's true joint density. It warns if Pareto k is over 0.7."""
+        """Draws weighted by the model's true joint density. It warns if Pareto k is too high."""
         check_size(
             "num_samples", check_count("num_samples", num_samples, 25), sum(self.simulator.sizes)
         )

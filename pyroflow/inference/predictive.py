@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import torch
 from pyro.infer import infer_discrete
-from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -186,18 +185,6 @@ def check_entries(entries: int, num_samples: int) -> None:
             f"{num_samples:,} draws of {entries:,} numbers each are too many. The limit is "
             f"{MAX_ENTRIES:,}. Pass fewer rows, or lower num_samples."
         )
-
-
-class Redraw(UnconditionMessenger):
-    """``poutine.uncondition``, for only the observed sites that ``which`` picks."""
-
-    def __init__(self, which: Callable[[Any], bool]) -> None:
-        super().__init__()
-        self.which = which
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if self.which(msg):
-            super()._pyro_sample(msg)
 
 
 def _is_graph(site: Any) -> bool:

@@ -10,13 +10,13 @@ from pyro import poutine
 from pyro.distributions import Delta
 from pyro.distributions.util import sum_rightmost
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from pyroflow.checks import check_finite
-from pyroflow.inference.predictive import Redraw
 from pyroflow.inference.site_checks import (
     are_exchangeable,
     as_observation,
@@ -128,7 +128,7 @@ class Simulator:
     def seeded_run(self, arguments: Any, seed: int, draws: int = 0) -> dict[str, Any]:
         """The sites of a simulation, always from the same noise."""
         with forked(seed):
-            return self.run(Redraw(is_data)(self.model), arguments, draws)
+            return self.run(Redraw()(self.model), arguments, draws)
 
     def run(self, model: Callable[..., Any], arguments: Any, draws: int = 0) -> dict[str, Any]:
         """The sites of one run out of the caller's sight, or of so many ``draws`` side by side."""
@@ -147,7 +147,7 @@ class Simulator:
         """Latents ``(n, D)`` and observations as a context, in float64, of the finite runs."""
         latents, contexts = [], []
         for _, draws in self.groups(count):
-            sites = self.run(Redraw(is_data)(self.model), self.arguments, draws)
+            sites = self.run(Redraw()(self.model), self.arguments, draws)
             parts = [_unconstrain(sites[name]).reshape(draws or 1, -1) for name in self.latents]
             latents.append(torch.cat(parts, 1).cpu())
             contexts.append(self._context([sites[n]["value"] for n in self.observed], draws or 1))
@@ -178,7 +178,7 @@ class Simulator:
                 f"Site {deterministic[0]!r} is deterministic, so the model has no likelihood to "
                 "weight by. Use sample()."
             )
-        model = poutine.condition(Redraw(is_data)(self.model), data)
+        model = poutine.condition(Redraw()(self.model), data)
         runs, log_p = [], []
         for assign, sites in self._replay(model, vectors, arguments):
             with pyro.validation_enabled(False):  # a draw that the model cannot take has no weight
@@ -249,7 +249,7 @@ class Simulator:
         return torch.cat([_fingerprint(self.seeded_run(arguments, seed)) for seed in seeds])
 
     def _until(self, names: list[str]) -> Callable[..., Any]:
-        return Until(names)(Redraw(is_data)(self.model))
+        return Until(names)(Redraw()(self.model))
 
     def _replay(
         self, model: Callable[..., Any], vectors: Tensor, arguments: Any
@@ -299,6 +299,14 @@ class Simulator:
     def _context(self, values: list[Tensor], draws: int) -> Tensor:
         flat = torch.cat([value.cpu().double().reshape(draws, -1) for value in values], 1)
         return flat.unflatten(1, (self.items, -1)) if self.items else flat
+
+
+class Redraw(UnconditionMessenger):
+    """``poutine.uncondition``, which leaves deterministic sites as they are."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if is_data(msg):
+            super()._pyro_sample(msg)
 
 
 class Assign(Messenger):

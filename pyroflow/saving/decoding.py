@@ -182,7 +182,7 @@ class Decoder:
         saved = self.decode(entry["guide"], {"tensors": own}, path)["tensors"]
         _check_same_names(path, own, saved)
         self.changes += [
-            partial(_assign, tensor, saved[name]) for name, tensor in live.named_buffers()
+            partial(store.assign, tensor, saved[name]) for name, tensor in live.named_buffers()
         ]
         self.changes.append(partial(autoguides.defer, live, None))
         return live
@@ -202,16 +202,8 @@ class Decoder:
             raise Mismatch(f"{path} has no shape yet. Call the network once, and load again.")
         if live.shape != value.shape:
             raise _differs(path, f"shape {tuple(live.shape)}", f"{tuple(value.shape)}")
-        self.changes.append(partial(_assign, live, value))
+        self.changes.append(partial(store.assign, live, value))
         return live
-
-
-def _assign(live: Tensor, value: Tensor) -> None:
-    if live.is_inference():  # built under inference_mode: with new data alone it could not train
-        # The public swap_tensors refuses a tensor with weak references, as an RNN's weights have.
-        torch._C._swap_tensor_impl(live, value.detach().requires_grad_(live.requires_grad))
-    else:
-        live.data = value
 
 
 def _check_same_names(path: str, live: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -98,6 +98,7 @@ def fit(
     ranks = Ranks()
     with ranks.together():
         program = Program.of(program) if device is None else Program.of(program).to(device)
+        program.make_trainable()
         program = dataclasses.replace(program, model=matching(program.model))
         batches = Batches("data", data, program)
         layout, steps, scaled, whole = plan_epoch(program, batches, batch_size, plate)

@@ -8,13 +8,12 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyroflow.checks import trusting
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost, with_flow_as
 from pyroflow.modes import is_predicting
-from pyroflow.reach import Reach
 from pyroflow.rows import Rows, count_rows, map_rows
 from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import (
@@ -25,7 +24,7 @@ from pyroflow.training.layout import (
     quietly,
     traced_twice,
 )
-from pyroflow.training.programs import Program
+from pyroflow.training.programs import Program, modules_of
 from pyroflow.training.sites import has_data, is_data
 
 TRIAL_ROWS = 128
@@ -107,10 +106,9 @@ def _check_none_subsamples(layout: Layout) -> None:
 
 def _check_guide(guide: Any, layout: Layout, batch: Rows) -> None:
     """An autoguide is not run here, since its first call fixes its shapes."""
-    holders = (part for part in Reach([guide]).parts.values() if isinstance(part, nn.Module))
     automatic = [
         part
-        for holder in holders
+        for holder in modules_of([guide])
         for part in holder.modules()
         if isinstance(part, AutoGuide | AutoMessenger)
     ]

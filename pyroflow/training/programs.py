@@ -1,7 +1,7 @@
 """Programs as users give them, and how they are called with a batch."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,9 @@ from pyro import poutine
 from pyro.poutine import Trace
 from torch import nn
 
+from pyroflow.reach import Reach
 from pyroflow.rows import Rows
+from pyroflow.store import assign
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,20 @@ class Program:
             module.to(device)
         return dataclasses.replace(self, given_device=torch.empty(0, device=device).device)
 
+    def make_trainable(self) -> None:
+        """Replace the tensors of modules that were built under ``inference_mode``."""
+        for module in modules_of(self.parts):
+            for tensor in (*module.parameters(), *module.buffers()):
+                if not nn.parameter.is_lazy(tensor) and tensor.is_inference():
+                    assign(tensor, tensor.detach().clone())
+
     def _some_weight(self) -> torch.Tensor | None:
         return next((weight for module in self.modules for weight in module.parameters()), None)
+
+
+def modules_of(parts: Iterable[Any]) -> list[nn.Module]:
+    """Those among ``parts``, and those that the others hold or name."""
+    return [part for part in Reach([*parts]).parts.values() if isinstance(part, nn.Module)]
 
 
 def arguments(batch: Rows) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from pyroflow.module import HoldsData
 from pyroflow.nn.members import MemberLinear
-from pyroflow.reach import Reach
 from pyroflow.training.optimizers import Adam, Muon, VariationalAdam
-from pyroflow.training.programs import Program
+from pyroflow.training.programs import Program, modules_of
 
 
 class Weights:
@@ -35,9 +34,7 @@ class Weights:
         self.buffers: list[Tensor] = []
         self.places: list[tuple[nn.Module, str, Tensor]] = []
         # A module whose methods are called, and not itself, is not seen at work.
-        self.named = [
-            part for part in Reach(program.parts).parts.values() if isinstance(part, nn.Module)
-        ]
+        self.named = modules_of(program.parts)
         self.kept: dict[Tensor, Tensor] = {}
         self.adam, self.variational, self.muon = self.optimizers = Adam(), VariationalAdam(), Muon()
         self.steps = 0
