@@ -44,5 +44,4 @@ def test_a_program_trains_scores_exports_and_reloads(make, tmp_path):
     pf.save(program, tmp_path / "program")
     pyro.clear_param_store()
     loaded = pf.load(tmp_path / "program", into=example.build())
-    pf.to_arviz(loaded, data, num_samples=1)  # an autoguide takes its shapes from its first call
     assert torch.equal(scores(loaded, 3), before)

@@ -269,6 +269,30 @@ def test_autoguides_are_restored_whether_or_not_they_have_run(make, has_run, pat
     assert draw(pf.load(path, into=(regression, guide))[1]) == expected
 
 
+def random_effects(x):
+    scale = pyro.sample("scale", dist.LogNormal(0, 1))
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Normal(pyro.sample("slope", dist.Normal(0, 1)), scale), obs=x[:, 2])
+
+
+@pytest.mark.parametrize("rows", [7, 90])
+@pytest.mark.parametrize(
+    "make", [autoguide.AutoNormal, autoguide.AutoMultivariateNormal, guide_list]
+)
+def test_a_guide_with_latents_for_each_row_can_meet_other_rows_first(make, rows, path):
+    def outcome(program):
+        torch.manual_seed(0)
+        scores = pf.log_likelihood(program, new, num_samples=1)
+        return scores.tolist(), program[1].median(POINTS)["slope"].tolist()
+
+    program, new = (random_effects, make(random_effects)), torch.randn(rows, 3)
+    pf.fit(program, POINTS, epochs=5, progress=False)
+    expected = outcome(program)
+    pf.save(program, path)
+    pyro.clear_param_store()
+    assert outcome(pf.load(path, into=(random_effects, make(random_effects)))) == expected
+
+
 class Guided(pf.Module):
     def __init__(self, model=regression):
         super().__init__()

@@ -28,7 +28,7 @@ report = pf.diagnose(model, X_test, y_test)
 # ## Can I trust it?
 #
 # The report checks the model on rows that it has not seen. A bad value would be marked, with what
-# to try. In the figure, a calibrated model's lines stay mostly inside the grey bands.
+# to try. In ArviZ's first two panels, a calibrated model's lines stay near 0.
 
 # %%
 print(report)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from pyroflow import store
 from pyroflow.modes import forked
+from pyroflow.rows import map_rows
+from pyroflow.training.layout import Layout, quietly
 
 _PENDING = "_saved_values"
 _TAKEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -27,7 +29,7 @@ def has_run(guide: Any) -> bool:
 
 
 def values_of(guide: Any) -> dict[str, Any]:
-    """Its tensors, and each weight's constraint, by their paths."""
+    """Its tensors and each weight's constraint, by their paths, and its plates' sizes."""
     if _PENDING in vars(guide) and not (isinstance(guide, AutoMessenger) and has_run(guide)):
         return vars(guide)[_PENDING]
     tensors = dict(itertools.chain(guide.named_parameters(), guide.named_buffers()))
@@ -36,7 +38,9 @@ def values_of(guide: Any) -> dict[str, Any]:
         for path, layer in guide.named_modules()
         for name, (constraint, _) in getattr(layer, "_pyro_params", {}).items()
     }
-    return {"tensors": tensors, "constraints": constraints}
+    frames = getattr(guide, "_prototype_frames", {}).items()
+    plates = {name: int(frame.full_size or frame.size) for name, frame in frames}
+    return {"tensors": tensors, "constraints": constraints, "plates": plates}
 
 
 def defer(guide: Any, values: dict[str, Any] | None) -> None:
@@ -60,8 +64,29 @@ def defer(guide: Any, values: dict[str, Any] | None) -> None:
 def set_up_aside(guides: AutoGuideList, args: Any, kwargs: Any) -> None:
     """A hook. Setting up draws random numbers, which would change the first call's answers."""
     if guides.prototype_trace is None:
+        pending = (vars(part).get(_PENDING, {}) for part in guides.modules())
+        args, kwargs = _as_many_rows_as_before(guides, [*pending], args, kwargs)
         with forked():
             guides._setup_prototype(*args, **kwargs)
+
+
+def _as_many_rows_as_before(guide: Any, saved: list[Any], args: Any, kwargs: Any) -> Any:
+    """The first call fixes an autoguide's shapes, which must be those of its training rows."""
+    sizes = {name: size for values in saved for name, size in values.get("plates", {}).items()}
+    if not sizes:
+        return args, kwargs
+    with quietly():
+        plates = Layout.traced(lambda: guide.model(*args, **kwargs), ()).plates
+    wanted = {
+        plates[name].length: sizes[name]
+        for name in sizes
+        if name in plates and plates[name].full_size != sizes[name]
+    }
+
+    def resized(part: Tensor) -> Tensor:
+        return part[torch.arange(wanted[len(part)]) % len(part)] if len(part) in wanted else part
+
+    return map_rows(resized, (args, kwargs))
 
 
 def _take_free_name(guide: Any) -> None:
@@ -78,6 +103,7 @@ def _take_free_name(guide: Any) -> None:
 def _fill(guide: Any, args: Any, kwargs: Any) -> None:
     if (values := vars(guide).pop(_PENDING, None)) is None:
         return
+    args, kwargs = _as_many_rows_as_before(guide, [values], args, kwargs)
     with forked(), poutine.block():
         guide(*args, **kwargs)
     own: dict[str, Tensor] = values_of(guide)["tensors"]
