@@ -17,6 +17,7 @@ from pyroflow.flows.guards import is_scoring_guide, refuse_importance_weighting
 from pyroflow.flows.objectives import matching_bound, negative_cfm_loss
 from pyroflow.flows.units import learn_units
 from pyroflow.modes import is_predicting
+from pyroflow.pending import Pending
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,6 +51,10 @@ def matching(model: Callable[P, T]) -> Callable[P, T]:
 class MatchedFlow(FlowDistribution):
     """A flow's distribution, with its training objective in the place of its log density."""
 
+    # Its units count this step's rows already. A first step in raw units would give gradients so
+    # large that Adam would barely move for thousands more.
+    pending = Pending()
+
     def log_prob(self, value: Tensor) -> Tensor:
         refuse_importance_weighting("pf.matching", "Pass the model without pf.matching.")
         if is_scoring_guide():
@@ -57,6 +62,12 @@ class MatchedFlow(FlowDistribution):
                 "pf.matching cannot score a guide, which needs its exact density. Wrap the model "
                 "only."
             )
+        with self.pending.applied():
+            objective = self._objective(value)
+        self.pending.write_on_backward(objective)
+        return objective
+
+    def _objective(self, value: Tensor) -> Tensor:
         flow, y = self.flow, self._to_state("value", value, 1.0)
         batch_shape, rows = y.shape[:-1], y.reshape(-1, y.shape[-1])
         if not len(rows):
@@ -91,6 +102,7 @@ class _Matching(Messenger):
     def __enter__(self) -> Any:
         self.summed_out: dict[int, str] = {}
         self.latents: dict[str, bool] = {}  # whether what depends on each one carries a gradient
+        self.pending = Pending()
         return super().__enter__()
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -112,7 +124,8 @@ class _Matching(Messenger):
             if not matched.flow.has_bound:
                 self._check_fits_data(msg, matched.context)
             if torch.is_grad_enabled():
-                learn_units(msg, matched)
+                matched.pending = self.pending
+                learn_units(msg, matched, self.pending)
         if not (msg["is_observed"] or site_is_subsample(msg)):
             self.latents[msg["name"]] = getattr(msg["value"], "requires_grad", False)
 

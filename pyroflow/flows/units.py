@@ -8,9 +8,20 @@ from pyro.distributions.torch_distribution import MaskedDistribution
 from torch import Tensor
 
 from pyroflow.flows.flow import Flow
+from pyroflow.pending import Pending
 
 
-def learn_units(site: Any, matched: Any) -> None:
+def learn_units(site: Any, matched: Any, pending: Pending) -> None:
+    """Add to ``pending`` the units that the flow would have after training on this site."""
+    flow = matched.flow
+    every = (units for units in (flow.units, flow.context_units) if units is not None)
+    buffers = [buffer for units in every if not units.settled for buffer in units.buffers()]
+    if buffers and any(weight.requires_grad for weight in flow.parameters()):
+        with pending.applied(buffers):
+            _observe(site, matched)
+
+
+def _observe(site: Any, matched: Any) -> None:
     """Show the flow's standardizers what is data at this site: unmasked, and with no gradient."""
     distribution, value = site["fn"], site["value"]
     flow, context, context_units = matched.flow, matched.context, matched.flow.context_units
@@ -19,8 +30,7 @@ def learn_units(site: Any, matched: Any) -> None:
         flow.units.settle()
     if context_units is not None and context.requires_grad:
         context_units.settle()
-    settled = all(units.settled for units in (flow.units, context_units) if units is not None)
-    if settled or not any(weight.requires_grad for weight in flow.parameters()):
+    if all(units.settled for units in (flow.units, context_units) if units is not None):
         return
     mask = torch.as_tensor(True if site["mask"] is None else site["mask"], device=value.device)
     given = value

@@ -45,9 +45,15 @@ def check_event_shape(name: str, values: Tensor, role: str, event_shape: torch.S
         )
 
 
+def unset_units(conditional: nn.Module) -> Standardizer | None:
+    """The standardizer of a conditional that works in units and has none yet."""
+    units = getattr(conditional, "units", None)
+    return units if isinstance(units, Standardizer) and not units.count else None
+
+
 def learn_units(conditional: nn.Module, values: Tensor) -> None:
-    """Show the references' values to a conditional that works in units and has none yet."""
-    if isinstance(units := getattr(conditional, "units", None), Standardizer) and not units.count:
+    """Set a conditional's :func:`unset_units` from the references' values."""
+    if (units := unset_units(conditional)) is not None:
         units.observe(values)
 
 

@@ -29,10 +29,10 @@ class KLWeight(nn.Module):
     def adapting(self) -> bool:
         return bool(self.free_bits) and torch.is_grad_enabled()
 
-    @torch.no_grad()
-    def adapt(self, nats_per_dimension: Tensor) -> None:
+    def adapted(self, nats_per_dimension: Tensor) -> Tensor:
+        """The weight that follows a step with this KL."""
         over, under = (
             nats_per_dimension > 1.05 * self.free_bits,
             nats_per_dimension < self.free_bits,
         )
-        self.value.mul_(1 + 0.1 * over - 0.1 * under).clamp_(_SMALLEST, 1.0)
+        return (self.value * (1 + 0.1 * over - 0.1 * under)).clamp(_SMALLEST, 1.0)

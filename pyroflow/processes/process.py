@@ -13,6 +13,7 @@ from pyroflow.checks import check_count, check_finite, check_positive
 from pyroflow.modes import evaluating
 from pyroflow.module import Module
 from pyroflow.nn.images import laid_out_for
+from pyroflow.pending import Pending
 from pyroflow.processes import graphs
 from pyroflow.processes.distributions import DiagonalNormal, Edges
 from pyroflow.processes.free_bits import KLWeight
@@ -179,14 +180,16 @@ class ReferenceProcess(Module):
         return self.log_bandwidth.exp()
 
     def _adapt(self, step: Step, priors: dict[str, Distribution]) -> None:
-        """Move the KL weight by this step's mean KL per dimension of z."""
+        """If this step trains, move the KL weight by its mean KL per dimension of z."""
         if step.guide_sites and self.multiplier.adapting:
             kl = []
             for name, prior in priors.items():
                 site = step.guide_sites[self.prefix + name]
                 if (z := site["value"]).numel():
                     kl.append((site["fn"].log_prob(z) - prior.log_prob(z)).detach())
-            self.multiplier.adapt(torch.cat(kl, -1).mean() / self.z_features)
+            weight = self.multiplier.adapted(torch.cat(kl, -1).mean() / self.z_features)
+            latents = (site["value"] for site in step.guide_sites.values())
+            Pending({self.multiplier.value: weight}).write_on_backward(*latents)
 
     def _conform(self, x: Rows) -> Rows:
         return self.reference.conform("x", x, self.log_bandwidth.dtype)

@@ -17,6 +17,7 @@ from pyroflow.modes import is_predicting
 T = TypeVar("T")
 
 _TAG = "pyroflow_step"
+_LEAF_LATENTS = "u", "A", "z"
 
 
 class Step:
@@ -59,7 +60,11 @@ class Step:
     def sample(
         self, name: str, distribution: TorchDistribution, obs: Tensor | None = None
     ) -> Tensor:
-        infer: Any = {_TAG: self} if self.is_guide and not self.predicting else None
+        infer: Any = None
+        if self.is_guide and not self.predicting:
+            infer = {_TAG: self}
+        elif self.predicting and not self.is_guide and name in _LEAF_LATENTS:
+            infer = {"is_predicted": True}  # it belongs to a new row, so no guide is missing it
         return pyro.sample(self.prefix + name, distribution, obs=obs, infer=infer)
 
     def shared(self, name: str, distribution: TorchDistribution) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pyroflow.checks import check_count
 from pyroflow.nn.members import MemberMLP
 from pyroflow.nn.standardizer import Standardizer
-from pyroflow.processes.conditionals import call, learn_units, try_out
+from pyroflow.processes.conditionals import call, learn_units, try_out, unset_units
 from pyroflow.processes.residual.outcome import Evidence, Outcome
 
 
@@ -35,6 +35,10 @@ class AnyConditional(Outcome):
     def observe(self, y: Tensor) -> None:
         self.moments.observe(self._flat(y))
         learn_units(self.conditional, y)
+
+    def marginal_buffers(self) -> list[Tensor]:
+        units = unset_units(self.conditional)
+        return [*self.moments.buffers(), *(() if units is None else units.buffers())]
 
     def messages(self, own: Tensor, y: Tensor) -> Tensor:
         label = self.moments(self._flat(y)).asinh()[:, None].expand(-1, self.members, -1)

@@ -62,6 +62,9 @@ class Numbers(Outcome):
         low, high = ranked[trimmed], ranked[-1 - trimmed]
         self.units.observe(torch.where(low < high, y.clamp(low, high), y)).settle()
 
+    def marginal_buffers(self) -> list[Tensor]:
+        return [self.extent, *self.moments.buffers(), *self.units.buffers()]
+
     def forward(self, features: Tensor) -> Tensor:
         mean, rest = super().forward(features).unsqueeze(-2).tensor_split([self.size], -1)
         rest = rest.reshape(*rest.shape[:2], self.components, 1 + 2 * self.size)

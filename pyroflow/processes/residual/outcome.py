@@ -42,6 +42,10 @@ class Outcome(nn.Module):
         """Learn the marginal of y."""
         raise NotImplementedError
 
+    def marginal_buffers(self) -> list[Tensor]:
+        """Those that :meth:`observe` writes to."""
+        return [*self.moments.buffers()]
+
     def messages(self, own: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from pyroflow.checks import check_count, check_finite, checks_values
-from pyroflow.modes import evaluating, is_predicting, predicting
+from pyroflow.modes import evaluating, predicting
 from pyroflow.module import Module, program_method
 from pyroflow.nn.images import laid_out_for
+from pyroflow.pending import Pending
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
 from pyroflow.processes.process import BLOCK_ROWS, Connectivity, Parents
@@ -120,28 +121,23 @@ class ResidualFNP(Module):
             if step.predicting:
                 return self._leaves(step, x, None if y is None else self._targets("y", x, y))
             y, weight = self._targets("y", x, y), self._weights("weight", x, weight)
-            if self.labels is None:
-                self.outcome.observe(y)
-            own, graph, plate, edges = self._dag(step, x)
-            messages = None if self.labels is None else self.outcome.messages(own, y)
-            graph = graph._replace(weights=weight[graph.indices], messages=messages)
-            parameters = hear(self.outcome, own, graph, edges).where(
-                _has_parent(edges), self.outcome.marginal()
-            )
-            with plate, step.scale(weight.clamp(min=1e-30)):
-                observed = y[:, None].expand(-1, self.outcome.members, *self.outcome.shape)
-                step.sample("y", self.outcome.distribution(parameters).to_event(1), observed)
-            penalty = self.outcome.penalty(own, y, weight, self.num_data)
-            if callable(of_encoder := getattr(self.encoder, "penalty", None)):
-                penalty = penalty + of_encoder()
-            pyro.factor(self.prefix + "prior", -self._prior_weight() * penalty)
+            pending = Pending({self.steps: self.steps + 1})
+            with pending.applied(self.outcome.marginal_buffers() if self.labels is None else ()):
+                if self.labels is None:
+                    self.outcome.observe(y)
+                own = self._batch(step, x, y, weight)
+            pending.write_on_backward(own)
             return y
 
     @program_method
     def guide(self, x: Rows, y: Rows | None = None, weight: Rows | None = None) -> None:
-        """The model's own graph. In prediction every site comes from the model."""
-        if y is not None and not is_predicting():
-            self._dag(Step(self, self.prefix, is_guide=True), x)
+        """In training, the model's own graph. In prediction, the posterior over the members."""
+        with predicting(y is None):
+            step = Step(self, self.prefix, is_guide=True)
+            if step.predicting:
+                self._member(step)
+            else:
+                self._dag(step, x)
 
     def predict(self, x: Rows) -> Any:
         """Each row's predictive distribution, with no sampling and none of Pyro's handlers."""
@@ -224,10 +220,26 @@ class ResidualFNP(Module):
 
     def _prior_weight(self) -> Tensor:
         """It fades as training goes on, so that early stopping also chooses its strength."""
-        self.steps += torch.is_grad_enabled()
         # Without a slow start, a column that acts only through others is switched off unseen.
         rise = (self.steps / _RISE_STEPS).clamp(max=1)
         return rise * (_FADE_STEPS / self.steps).square().clamp(_LEAST, 1)
+
+    def _batch(self, step: Step, x: Rows, y: Tensor, weight: Tensor) -> Tensor:
+        """Score the rows as a reference set, and return the members' own parameters for them."""
+        own, graph, plate, edges = self._dag(step, x)
+        messages = None if self.labels is None else self.outcome.messages(own, y)
+        graph = graph._replace(weights=weight[graph.indices], messages=messages)
+        parameters = hear(self.outcome, own, graph, edges).where(
+            _has_parent(edges), self.outcome.marginal()
+        )
+        with plate, step.scale(weight.clamp(min=1e-30)):
+            observed = y[:, None].expand(-1, self.outcome.members, *self.outcome.shape)
+            step.sample("y", self.outcome.distribution(parameters).to_event(1), observed)
+        penalty = self.outcome.penalty(own, y, weight, self.num_data)
+        if callable(of_encoder := getattr(self.encoder, "penalty", None)):
+            penalty = penalty + of_encoder()
+        pyro.factor(self.prefix + "prior", -self._prior_weight() * penalty)
+        return own
 
     def _dag(self, step: Step, x: Rows) -> tuple[Tensor, Graph, pyro.plate, Tensor]:
         own, graph = step.once("graph", lambda: self._batch_graph(self._conform(x)))
@@ -243,10 +255,12 @@ class ResidualFNP(Module):
             edges = FixedEdges(graph.log_probs.exp() * earlier, validate_args=False)
             return own, graph, plate, step.shared("G", edges.to_event(1))
 
+    def _member(self, step: Step) -> Tensor:
+        return step.sample("member", dist.Categorical(logits=self.calibration.current().log_shares))
+
     def _leaves(self, step: Step, x: Rows, y: Tensor | None) -> Tensor:
         own, graph = self._search(x)
-        settings = self.calibration.current()
-        member = step.sample("member", dist.Categorical(logits=settings.log_shares))
+        settings, member = self.calibration.current(), self._member(step)
         with step.plate("leaves", len(own), len(own)):
             edges = step.sample("A", FixedEdges(graph.log_probs.exp()).to_event(1))
             parameters = hear(self.outcome, own, graph, edges, settings).where(
