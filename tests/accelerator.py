@@ -1,6 +1,7 @@
 """A stand-in for a GPU: tensors that claim the meta device, but hold values on the CPU.
 
 Like CUDA's, they refuse to meet CPU tensors and NumPy, and every read by the host is counted.
+Like an Apple GPU's, they cannot be float64.
 """
 
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ class Remote(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, held):
+        if held.dtype in (torch.float64, torch.complex128):
+            raise TypeError(f"The device has no {held.dtype}")
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset()}
         new = cls._make_wrapper_subclass(cls, held.shape, **layout, dtype=held.dtype, device=DEVICE)
         new.held = held

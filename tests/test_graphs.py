@@ -86,6 +86,34 @@ def test_relaxed_edges_have_the_right_gradient_and_survive_extreme_noise():
     assert edges[1].tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("scale", [1.0, 1e-2, 1e-4])
+def test_pairwise_densities_keep_their_digits_at_small_scales(scale, monkeypatch):
+    monkeypatch.setattr(graphs, "_BLOCK_ENTRIES", 7 * 60 * 8)
+    loc = 3 * torch.randn(2, 8).repeat(15, 1) + scale * torch.randn(30, 8)  # two tight clusters
+    inputs = loc + scale * torch.randn(2, 30, 8), loc, (scale * (1 + torch.rand(30, 8))).log()
+
+    def score(log_prob, dtype):
+        parts = [part.to(dtype, copy=True).requires_grad_() for part in inputs]
+        each = log_prob(*parts)
+        return each, torch.autograd.grad(each.logsumexp(-1).sum(), parts)
+
+    def known(z, loc, log_scale):
+        return dist.Normal(loc, log_scale.exp()).log_prob(z[..., None, :]).sum(-1)
+
+    ours, slopes = score(graphs.pairwise_normal_log_prob, torch.float32)
+    truth, true_slopes = score(known, torch.float64)
+    torch.testing.assert_close(ours, truth.float(), rtol=1e-5, atol=1e-4)
+    for found, expected, error in zip(slopes, true_slopes, (1e-2, 1e-2, 1e-4), strict=True):
+        assert (found - expected).norm() < error * expected.norm()
+
+
+def test_pairwise_densities_have_the_right_derivatives(monkeypatch):
+    monkeypatch.setattr(graphs, "_BLOCK_ENTRIES", 24)
+    inputs = [torch.randn(size).double().requires_grad_() for size in [(2, 3, 2), (5, 2), (5, 2)]]
+    assert torch.autograd.gradcheck(graphs.pairwise_normal_log_prob, inputs)
+    assert torch.autograd.gradgradcheck(graphs.pairwise_normal_log_prob, inputs)
+
+
 def test_a_mixture_scored_in_blocks_has_the_same_density_and_gradient(monkeypatch):
     inputs = [
         part.requires_grad_() for part in (torch.rand(7, 3), torch.randn(3, 4), torch.randn(7, 2))

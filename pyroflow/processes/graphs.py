@@ -1,13 +1,15 @@
 """The tensor algebra of graphs over a reference set: N points, R references, no Pyro."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyroflow.rows import spare
+from pyroflow.rows import blocks, collect, spare
 
+_BLOCK_ENTRIES = 2**20
 _WEAKEST_EDGE = 1e-20  # below it, the gradient of an edge's logarithm would overflow
 _CLOSEST = 1e-6  # minus the log probability of an edge between two points that coincide
 
@@ -140,8 +142,38 @@ def log_edges(edges: Tensor) -> Tensor:
 
 def pairwise_normal_log_prob(z: Tensor, loc: Tensor, log_scale: Tensor) -> Tensor:
     """Each z ``(..., Z)`` under each of R diagonal Normals ``(R, Z)``: ``(..., R)``."""
-    # The expanded square cancels badly when scales are small, so it is summed in float64.
-    value, mean, precision = z.double(), loc.double(), (-2 * log_scale.double()).exp()
-    weights = torch.cat([-0.5 * precision, mean * precision], -1)
-    constant = (0.5 * mean.square() * precision + log_scale + 0.5 * math.log(2 * math.pi)).sum(-1)
-    return (torch.cat([value.square(), value], -1) @ weights.mT - constant).to(z.dtype)
+    squares = _WeightedSquares.apply(z.reshape(-1, z.shape[-1]), loc, (-2 * log_scale).exp())
+    constant = log_scale.sum(-1) + z.shape[-1] / 2 * math.log(2 * math.pi)
+    return torch.add(-constant, squares, alpha=-0.5).reshape(*z.shape[:-1], len(loc))
+
+
+class _WeightedSquares(torch.autograd.Function):
+    r""":math:`\sum_k w_{jk} (z_{ik} - m_{jk})^2`: ``(N, Z)`` and twice ``(R, Z)`` to ``(N, R)``.
+
+    Expanded into a matrix product, the square would lose all its digits at small scales. Autograd
+    would keep the N x R x Z differences; this makes them again, a block at a time.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, loc: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(z, loc, weights)
+        sums = ([weights[part, None] @ squares] for part, squares in _squared_differences(z, loc))
+        return collect(sums, len(loc))[0][:, 0].mT.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        z, loc, weights = ctx.saved_tensors
+        # These two are linear in z - m, so expanding them loses no more than rounding z did.
+        of_z = 2 * (z * (gradient @ weights) - gradient @ (weights * loc))
+        of_loc = 2 * weights * (loc * gradient.sum(0)[:, None] - gradient.mT @ z)
+        columns = gradient.mT.contiguous()[:, None]
+        sums = ([columns[part] @ squares.mT] for part, squares in _squared_differences(z, loc))
+        return of_z, of_loc, collect(sums, len(loc))[0][:, 0]
+
+
+def _squared_differences(z: Tensor, loc: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """For each block of r rows of ``loc``, their squared differences from ``z``: ``(r, Z, N)``."""
+    columns = z.mT.contiguous()
+    for part in blocks(len(loc), max(1, _BLOCK_ENTRIES // max(1, z.numel()))):
+        pair = torch.broadcast_tensors(columns, loc[part, :, None])
+        yield part, torch.nn.functional.mse_loss(*pair, reduction="none")  # in one pass
