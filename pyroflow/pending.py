@@ -3,11 +3,11 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from pyro.poutine import Trace
 from pyro.poutine.messenger import block_messengers
+from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 _WRITTEN: weakref.WeakKeyDictionary[Trace, set[int]] = weakref.WeakKeyDictionary()
@@ -58,9 +58,9 @@ def _written_in_this_step() -> set[int]:
 
     The particles of a differentiable loss need no such record: all start from the same values.
     """
-    handlers: list[Any]
     with block_messengers(lambda handler: getattr(handler, "param_only", False)) as handlers:
-        return _WRITTEN.setdefault(handlers[-1].trace, set()) if handlers else set()
+        traces = [handler.trace for handler in handlers if isinstance(handler, TraceMessenger)]
+    return _WRITTEN.setdefault(traces[-1], set()) if traces else set()
 
 
 @torch.no_grad()

@@ -204,6 +204,23 @@ def test_the_model_alone_has_the_arrows_and_plates_of_its_equations(build):
     assert len(parents) == 8
 
 
+def test_only_the_leaves_latents_in_a_prediction_are_marked_as_predicted(build):
+    program, data = build(prefix="a.")
+
+    def marked(function, *args):
+        sites = poutine.trace(function).get_trace(*args).nodes.items()
+        return [name for name, site in sites if site.get("infer", {}).get("is_predicted")]
+
+    assert marked(program.model, *data) == marked(program.guide, *data) == []
+    assert marked(program.model, *data[:-1]) == ["a.u", "a.A", "a.z"]
+    with pf.predicting():
+        assert marked(program.model, *data) == ["a.u", "a.A", "a.z"]
+        assert marked(program.guide, *data) == []
+    if isinstance(program, pf.FPVAE):
+        program.calibrate()
+        assert marked(program.model) == ["a.u", "a.z"]
+
+
 @pytest.mark.parametrize(("references", "leaves"), [(1, 4), (4, 0), (1, 0)])
 def test_one_reference_no_leaves_and_annealing_from_zero(build, references, leaves):
     program, data = build(references=references, leaves=leaves)

@@ -125,6 +125,32 @@ def test_predict_agrees_with_predictive_near_and_far(parallel):
     assert (orphans.mean(0) - fnp.forecast(queries).log_orphan.exp()[:, 0]).abs().max() < 0.1
 
 
+@pytest.mark.parametrize("parallel", [False, True])
+def test_the_guide_draws_the_member_that_the_model_then_uses(parallel):
+    fnp, x, y = small()
+    with torch.no_grad():  # two members far apart, with weights 0.8 and 0.2
+        fnp.outcome.network.last.bias[..., 0] += torch.tensor([[-2.0], [2.0]])
+        fnp.calibration.values[0] = math.log(4) / 1.5
+    count, rows = 2000 if parallel else 200, (x[:3], y[:3])
+    member = Predictive(fnp.guide, num_samples=count, parallel=parallel)(*rows)["member"]
+    assert_mean(member.flatten().float(), 0.2)
+    draws = Predictive(fnp.model, guide=fnp.guide, num_samples=count, parallel=parallel)(x[:3])
+    predicted = fnp.predict(x[:3])
+    assert_mean(draws["y"].reshape(count, 3), predicted.mean)
+    scores = pf.log_likelihood((fnp.model, fnp.guide), rows, num_samples=count, parallel=parallel)
+    assert torch.allclose(scores, predicted.log_prob(y[:3]), atol=0.25)
+
+
+def test_in_prediction_each_latent_is_guided_or_belongs_to_a_new_row():
+    fnp, x, y = small(prefix="inner.")
+    with pf.predicting():
+        model, guide = traces(fnp.model, fnp.guide, x, y)
+    assert guide.stochastic_nodes == ["inner.member"]
+    assert model.nodes["inner.member"]["value"] is guide.nodes["inner.member"]["value"]
+    assert model.nodes["inner.A"]["infer"] == {"is_predicted": True}
+    assert "inner.member" not in traces(fnp.model, fnp.guide, x, y)[1]
+
+
 def test_the_chance_of_no_parent_is_that_of_the_enumerated_graphs():
     fnp, _, _ = small(3)
     query = torch.tensor([[2.0, 2.0]])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyroflow.rows import blocks, collect, spare
 
-_BLOCK_ENTRIES = 2**20
+_BLOCK_ENTRIES = 2**18  # small enough to stay in the cache
 _WEAKEST_EDGE = 1e-20  # below it, the gradient of an edge's logarithm would overflow
 _CLOSEST = 1e-6  # minus the log probability of an edge between two points that coincide
 
@@ -175,5 +175,5 @@ def _squared_differences(z: Tensor, loc: Tensor) -> Iterator[tuple[slice, Tensor
     """For each block of r rows of ``loc``, their squared differences from ``z``: ``(r, Z, N)``."""
     columns = z.mT.contiguous()
     for part in blocks(len(loc), max(1, _BLOCK_ENTRIES // max(1, z.numel()))):
-        pair = torch.broadcast_tensors(columns, loc[part, :, None])
-        yield part, torch.nn.functional.mse_loss(*pair, reduction="none")  # in one pass
+        points, centres = torch.broadcast_tensors(columns, loc[part, :, None])
+        yield part, torch.nn.functional.mse_loss(points, centres, reduction="none")  # in one pass
