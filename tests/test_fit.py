@@ -346,6 +346,18 @@ def test_sparse_counts_train_as_dense_ones_a_batch_at_a_time(kind):
     assert max(event.self_cpu_memory_usage for event in profile.events()) < counts.nbytes / 4
 
 
+def test_an_autoencoder_splits_and_trains_on_sparse_counts():
+    def losses(counts):
+        torch.manual_seed(0)
+        reference, leaves = pf.split_reference(counts, 5)
+        assert sparse.issparse(leaves) == sparse.issparse(counts)
+        head = pf.nn.CountHead(4, context=40)
+        return fit(pf.FPVAE(pf.nn.MLP(4, 4), head, reference, num_data=25), leaves, epochs=2).loss
+
+    counts = torch.poisson(torch.ones(30, 4))
+    assert losses(sparse.csr_array(counts.numpy())) == losses(counts)
+
+
 @pytest.mark.parametrize(
     "cut", [lambda x: x[::4], lambda x: x[:3], lambda x: x.T[:, :3].T, lambda x: x[:1].expand(3, 2)]
 )

@@ -1,5 +1,6 @@
 """What an FP-VAE infers about given rows, by importance sampling outside Pyro's handlers."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterator
@@ -89,7 +90,9 @@ class Posterior:
         Gaps are first filled by their medians, so that all rows have as many entries to pay for.
         """
         if _gaps(rows.x).any():
-            rows = rows._replace(x=self.complete(rows, own, count=MEDIAN_DRAWS).median(0).values)
+            imputer = copy.copy(self)  # with its own generator, so the other rows keep their noise
+            imputer.generator = copy.deepcopy(self.generator)
+            rows = rows._replace(x=imputer.complete(rows, own, count=MEDIAN_DRAWS).median(0).values)
         costs = self.gumbel.new_empty(len(rows.x), 2)
         for draws in self.draws(rows, 16, own):
             costs[draws.positions] = torch.stack([draws.cost.mean(1), -draws.fit.mean(1)], 1)

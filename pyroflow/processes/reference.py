@@ -9,10 +9,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from pyroflow.checks import check_count, check_finite, checks_values
 from pyroflow.module import HoldsData
 from pyroflow.rows import (
+    Deferred,
     Rows,
     as_tensors,
     column_names,
     count_rows,
+    deferring,
     map_rows,
     mostly_distinct,
     named_tensors,
@@ -29,17 +31,24 @@ def split_reference(
 ) -> tuple[Rows, Rows]:
     """Split training rows at random into ``size`` references and the leaves.
 
-    A row that was both would be its own parent, and would be counted twice.
+    A row that was both would be its own parent, and would be counted twice. The leaves of a sparse
+    matrix stay sparse, in SciPy's CSR format.
 
     >>> (reference_x, reference_y), (x, y) = split_reference((torch.ones(9, 2), torch.ones(9)), 4)
     >>> len(reference_y), len(y)
     (4, 5)
     """
-    data = as_tensors("data", data)
+    data = deferring("data", data)
     if check_count("size", size) > (rows := count_rows("data", data)):
         raise ValueError(f"size is {size}, but data has {rows} rows. Pass at most that many.")
     order = torch.randperm(rows, generator=generator)
-    return take_rows(data, order[:size]), take_rows(data, order[size:])
+
+    def leaves(part: Any) -> Any:
+        if isinstance(part, Deferred) and hasattr(part.source, "tocsr"):
+            return part.source[order[size:].numpy()]
+        return take_rows(part, order[size:])
+
+    return take_rows(data, order[:size]), map_rows(leaves, data)
 
 
 def as_labels(name: str, y: Rows, classes: int | None, dtype: torch.dtype) -> Tensor:
