@@ -47,6 +47,7 @@ benchmarks: $(VENV)/.installed
 	rm -f benchmarks/results/uci_fnp.json
 	for name in uci fnp_cases small_data; do $(BIN)/python benchmarks/$$name.py $(DATA) || exit 1; done
 	for name in image_classes autoencoders; do $(BIN)/python benchmarks/$$name.py $(DATA) $(FASHION) || exit 1; done
+	$(BIN)/python benchmarks/group_effects.py
 	$(BIN)/python benchmarks/mixtures.py 2 8 32
 	$(BIN)/python benchmarks/distillation.py 2 1 4 && $(BIN)/python benchmarks/distillation.py 8 4
 	for set in earthquake flood; do $(BIN)/python benchmarks/earth.py $(DATA) $$set 1 || exit 1; done

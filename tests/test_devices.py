@@ -166,3 +166,15 @@ def test_a_flow_with_a_context_is_distilled_on_a_device():
         return flow(context).log_prob(x := fast(context).sample()), flow(context).variations(x, 0.5)
 
     assert_same_on_the_device(lambda: (pf.Flow(2, 3, hidden=4), torch.randn(5, 3)), use)
+
+
+def test_a_program_on_a_device_is_exported_and_diagnosed():
+    x = torch.randn(30, 2)
+    with accelerator():
+        flow = pf.Flow(2, hidden=4).to(DEVICE)
+        assert np.array_equal(
+            pf.to_arviz(flow, x, num_samples=2).observed_data["x"].values, x.numpy()
+        )
+        report = pf.diagnose(flow, x, num_samples=30, parallel=True)
+    expected = torch.distributions.Normal(0, 1).log_prob(x).sum(1).mean()
+    assert report.table.value["log density"] == pytest.approx(expected.item(), abs=1e-3)

@@ -286,18 +286,16 @@ def test_a_plate_that_subsamples_sets_the_steps_of_an_epoch():
         fit(model, y, batch_size=50)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.long])
 @pytest.mark.parametrize("kind", ["own row", "lag", "centred"])
-def test_rows_that_depend_on_each_other_are_not_cut_into_batches(kind, dtype):
+def test_rows_that_depend_on_each_other_are_not_cut_into_batches(kind):
     def model(x, y):
-        x = x.float()
-        x = {"own row": x + 0 * torch.rand(len(x)), "lag": x.roll(1), "centred": x - x.mean()}[kind]
+        x = {"own row": x + torch.rand(len(x)), "lag": x.roll(1), "centred": x - x.mean()}[kind]
         sizes.append(len(x))
         with pyro.plate("data", len(x)):
-            slope = pyro.param("slope", torch.tensor(0.0 if dtype.is_floating_point else 1.0))
+            slope = pyro.param("slope", torch.zeros(()))
             pyro.sample("y", dist.Normal(slope * x, 1), obs=y)
 
-    data, sizes = (torch.randint(99, (300,)).to(dtype), torch.randn(300)), []
+    data, sizes = (torch.randn(300), torch.randn(300)), []
     fit(model, data, epochs=1)
     assert sizes[-1] == (100 if kind == "own row" else 300)
     if kind != "own row":

@@ -318,3 +318,21 @@ def test_importing_loads_nothing_slow():
     slow = {"arviz", "matplotlib", "pandas", "roma", "scipy.integrate", "sklearn", "torch._dynamo"}
     code = f"import sys, pyroflow; print({slow} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_fit_on_the_cpu_neither_starts_nor_seeds_cuda(monkeypatch):
+    for name in "_lazy_init", "_lazy_call", "device_count", "get_rng_state", "manual_seed_all":
+        monkeypatch.setattr(torch.cuda, name, partial(pytest.fail, f"torch.cuda.{name}"))
+    model = pf.FlowRegressor(max_steps=1, random_state=0).fit(NUMBERS, NUMBERS[:, 0])
+    fnp, *data = small_fnp()
+    assert pf.fit(fnp, tuple(data), validation=tuple(data), epochs=1, progress=False).loss
+    assert pf.diagnose(model, NUMBERS, NUMBERS[:, 0], num_samples=30).checks
+
+
+def test_importing_makes_no_large_tensor():
+    code = """
+import pyro, torch
+with torch.profiler.profile(profile_memory=True) as profile:
+    import pyroflow
+print(max((event.cpu_memory_usage for event in profile.events()), default=0))"""
+    assert int(subprocess.check_output([sys.executable, "-c", code], text=True)) < 10_000

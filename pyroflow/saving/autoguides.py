@@ -13,6 +13,7 @@ from pyroflow import store
 from pyroflow.modes import forked
 from pyroflow.rows import map_rows
 from pyroflow.training.layout import Layout, quietly
+from pyroflow.training.sweeps import length_in
 
 _PENDING = "_saved_values"
 _TAKEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -73,15 +74,14 @@ def set_up_aside(guides: AutoGuideList, args: Any, kwargs: Any) -> None:
 def _as_many_rows_as_before(guide: Any, saved: list[Any], args: Any, kwargs: Any) -> Any:
     """The first call fixes an autoguide's shapes, which must be those of its training rows."""
     sizes = {name: size for values in saved for name, size in values.get("plates", {}).items()}
-    if not sizes:
-        return args, kwargs
     with quietly():
-        plates = Layout.traced(lambda: guide.model(*args, **kwargs), ()).plates
-    wanted = {
-        plates[name].length: sizes[name]
-        for name in sizes
-        if name in plates and plates[name].full_size != sizes[name]
-    }
+        layout = Layout.traced(lambda args, kwargs: guide.model(*args, **kwargs), (args, kwargs))
+    wanted = {}
+    for name, plate in layout.plates.items():
+        if plate.subsamples:  # it may have a fixed size, and reach past these rows
+            wanted[length_in((args, kwargs), plate.full_size)] = sizes.get(name, plate.full_size)
+        elif sizes.get(name, plate.full_size) != plate.full_size:
+            wanted[plate.size] = sizes[name]
 
     def resized(part: Tensor) -> Tensor:
         return part[torch.arange(wanted[len(part)]) % len(part)] if len(part) in wanted else part

@@ -1,7 +1,7 @@
 """Whether a program may be called on a part of its rows."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
@@ -9,12 +9,15 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from pyroflow.checks import trusting
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost, with_flow_as
-from pyroflow.modes import is_predicting
-from pyroflow.rows import Rows, count_rows, map_rows
+from pyroflow.modes import forked, is_predicting
+from pyroflow.pending import Pending
+from pyroflow.rows import Rows, count_rows, take_rows
+from pyroflow.store import snapshot
 from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import (
     Layout,
@@ -132,41 +135,40 @@ def _check_guide(guide: Any, layout: Layout, batch: Rows) -> None:
 
 
 def _check_rows_are_independent(program: Program, layout: Layout, batch: Rows) -> None:
-    """Spoil every second row, and see if the others' densities notice, as those of a series do.
+    """Replace every second row by the first, and see if the others notice, as in a series."""
+    index = torch.arange(count_rows("data", batch))
+    altered = take_rows(batch, index.where(index % 2 == 0, 0))
 
-    Floats become NaN, which spreads even through weights that are still 0.
-    """
-    rows = count_rows("data", batch)
-    odd = torch.arange(rows) % 2 == 1
+    def densities(data: Rows) -> dict[str, Tensor]:
+        with forked(0):
+            sites = Layout.traced(poutine.condition(program.model, latents), data).sites
+        return {
+            name: _cheap_log_prob(site).movedim(dim, 0)[::2]
+            for name, site in sites.items()
+            if (dim := layout.row_dim(site)) and (has_data(site) or name in latents)
+        }
 
-    def spoiled(part: Tensor) -> Tensor:
-        other = torch.full_like(part, torch.nan) if part.is_floating_point() else part.roll(1, 0)
-        return torch.where(odd.to(part.device).view(-1, *[1] * (part.dim() - 1)), other, part)
-
-    def densities(latents: dict[str, Tensor], data: Rows) -> dict[str, Tensor]:
-        sites = Layout.traced(poutine.condition(program.model, latents), data).sites
-        found = {}
-        for name, site in sites.items():
-            if (dim := layout.row_dim(site)) and (has_data(site) or name in latents):
-                is_flow = isinstance(innermost(site["fn"]), FlowDistribution)
-                distribution = with_flow_as(Unsolved, site["fn"]) if is_flow else site["fn"]
-                found[name] = distribution.log_prob(site["value"]).movedim(dim, 0)[::2]
-        return found
-
-    affected = []
-    # A model that refuses NaN cannot be tried, and is taken at its plate's word.
-    with suppress(Exception), quietly(), pyro.validation_enabled(False), trusting():
-        sites = Layout.traced(program.model, batch).sites
+    with quietly(), pyro.validation_enabled(False), trusting(), _on_a_batch():
+        with poutine.trace(param_only=True) as params:
+            sites = Layout.traced(program.model, batch).sites
         latents = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
-        first, again, changed = (
-            densities(latents, data) for data in (batch, batch, map_rows(spoiled, batch))
-        )
-        for name, usual in first.items():
-            is_noisy = not usual.allclose(again[name], equal_nan=True)
-            differs = not is_noisy and not usual.allclose(changed[name], 1e-4, 1e-5, True)
-            if differs or (changed[name].isnan() & ~usual.isnan()).any():
-                affected.append(name)
-    if affected:
+        stored = snapshot()
+        weights = [stored[name] for name in params.trace.nodes if name in stored]
+        weights += [w for module in modules_of(program.parts) for w in module.parameters()]
+        # A weight that is still 0 would hide what it multiplies.
+        with Pending({w: w + 0.5 for w in weights if not (is_lazy(w) or w.any())}).applied():
+            first, again, changed = map(densities, (batch, batch, altered))
+    if affected := [
+        name
+        for name, usual in first.items()
+        if usual.allclose(again[name], 0, 0, True)  # or it has noise or a state of its own
+        and not usual.allclose(changed[name], 1e-4, 1e-5, True)
+    ]:
         raise NeedsAllRows(
             f"a row's density at {affected} depends on other rows. Pass lags and the like as data"
         )
+
+
+def _cheap_log_prob(site: Any) -> Tensor:
+    is_flow = isinstance(innermost(site["fn"]), FlowDistribution)
+    return (with_flow_as(Unsolved, site["fn"]) if is_flow else site["fn"]).log_prob(site["value"])
