@@ -126,7 +126,7 @@ def test_comparisons_that_would_mislead_warn_or_are_refused():
     with pytest.raises(ValueError, match="share the parameter"):
         pf.compare({"a": (model, guides[0]), "b": (model, guides[1])}, y)
     with pytest.raises(ValueError, match="belong to the training rows"):
-        pf.compare({"a": (model, guides[2])}, y)
+        pf.compare({"a": (model, guides[2])}, y[:9])
 
 
 def test_one_bad_column_among_many_is_found():

@@ -303,3 +303,26 @@ def test_repeated_labels_do_not_break_a_summary():
     assert az.summary(data, kind="stats")["mean"].astype(float).tolist() == pytest.approx(
         [3] * 3, abs=0.01
     )
+
+
+def test_a_run_keeps_its_settings_for_new_rows_but_never_its_own_rows():
+    def model(x, y=None, scale=1.0, offset=0.0):
+        slope = pyro.sample("line/slope", dist.Normal(0, 0.01))
+        pyro.sample("y", dist.Normal(slope * x + offset, scale).to_event(1), obs=y)
+
+    def finished(*args, **kwargs):
+        (run := MCMC(NUTS(model), 20, 5, disable_progbar=True)).run(*args, **kwargs)
+        return run
+
+    x, y = torch.randn(2, 30)
+    run = finished(x, y, 5.0)
+    assert pf.to_arviz(run, x, y, num_samples=1).predictions["y"].std() == pytest.approx(5, abs=0.5)
+    own = pf.to_arviz(run, num_samples=1)
+    assert "line.slope" in own.posterior
+    each = dist.Normal(run.get_samples()["line/slope"][:, None] * x, 5).log_prob(y)
+    assert own.log_likelihood["y"].values[0] == pytest.approx(each.numpy())
+    unlabelled = pf.to_arviz(finished(x, y=y), x, num_samples=1)
+    assert "observed_data" not in unlabelled
+    assert unlabelled.predictions["y"].shape == (1, 20, 30)
+    with pytest.raises(ValueError, match="'offset' has an entry for each of its own rows"):
+        pf.to_arviz(finished(x, y, offset=x), x, y)

@@ -286,21 +286,103 @@ def test_a_plate_that_subsamples_sets_the_steps_of_an_epoch():
         fit(model, y, batch_size=50)
 
 
-@pytest.mark.parametrize("kind", ["own row", "lag", "centred"])
+FEATURES = {
+    "own row": lambda x: x.square(),
+    "noisy": lambda x: x + torch.rand(len(x)),
+    "lag": lambda x: x.roll(1),
+    "season": lambda x: torch.cat([x.new_zeros(12), x[:-12]]),
+    "trend": lambda x: torch.arange(len(x)) / 300,
+    "centred": lambda x: x - x.mean(),
+    "last state": lambda x: pyro.param("moves", torch.ones(2))[(x.roll(1) > 0).long()],
+}
+
+
+@pytest.mark.parametrize("kind", FEATURES)
 def test_rows_that_depend_on_each_other_are_not_cut_into_batches(kind):
     def model(x, y):
-        x = {"own row": x + torch.rand(len(x)), "lag": x.roll(1), "centred": x - x.mean()}[kind]
         sizes.append(len(x))
+        mean = pyro.param("slope", torch.zeros(())) * FEATURES[kind](x)
         with pyro.plate("data", len(x)):
-            slope = pyro.param("slope", torch.zeros(()))
-            pyro.sample("y", dist.Normal(slope * x, 1), obs=y)
+            pyro.sample("y", dist.Normal(mean, 1), obs=y)
 
-    data, sizes = (torch.randn(300), torch.randn(300)), []
-    fit(model, data, epochs=1)
-    assert sizes[-1] == (100 if kind == "own row" else 300)
-    if kind != "own row":
+    data, sizes, are_apart = (torch.randn(300), torch.randn(300)), [], kind in ("own row", "noisy")
+    fit(model, data, epochs=1, learning_rate=1e-9)
+    assert sizes[-1] == (100 if are_apart else 300)
+    assert abs(pyro.param("slope")) < 1e-6
+    if not are_apart:
         with pytest.raises(ValueError, match=r"density at \['y'\] depends on other rows"):
             fit(model, data, batch_size=50)
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_weights_for_each_row_get_minibatches_only_with_the_rows_indices(is_indexed, is_automatic):
+    def rows(index, y):
+        sizes.append(len(y))
+        return pyro.plate("data", 200, subsample=index if is_indexed else torch.arange(len(y)))
+
+    def model(index, y):
+        with rows(index, y):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0, 1)), 1), obs=y)
+
+    def by_hand(index, y):
+        with rows(index, y) as own:
+            pyro.sample("z", dist.Normal(pyro.param("loc", torch.zeros(200))[own], 0.5**0.5))
+
+    program = model, AutoNormal(model, create_plates=rows) if is_automatic else by_hand
+    data, sizes = (torch.arange(200), 2**0.5 * torch.randn(200)), []
+    fit(program, data, epochs=150, learning_rate=0.01)
+    assert sizes[-1] == (100 if is_indexed else 200)
+    z = pf.to_arviz(program, data, num_samples=100).posterior["z"].mean(("chain", "draw"))
+    assert np.corrcoef(z, data[1])[0, 1] > 0.95
+    if is_automatic:  # its latents are not needed for new rows, whatever their indices
+        new = torch.arange(200, 205), torch.zeros(5)
+        scores = pf.log_likelihood(program, new, num_samples=5000, parallel=True)
+        assert scores.tolist() == pytest.approx([-0.5 * np.log(4 * np.pi)] * 5, abs=0.03)
+
+
+@pytest.mark.parametrize("how", ["subsample_size", "scale"])
+def test_other_ways_to_scale_a_callers_batch(how):
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0, 10))
+        size, scale = (400, 1) if how == "subsample_size" else (len(y), 400 / len(y))
+        plate = pyro.plate("data", size, subsample_size=len(y) if size == 400 else None)
+        with plate, pyro.poutine.scale(scale=scale):
+            pyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+    y, guide = torch.randn(1000), AutoNormal(model)
+    fit((model, guide), DataLoader(y[:400], 100, shuffle=True), epochs=150)
+    assert guide.scales.mean.item() == pytest.approx(400**-0.5, rel=0.25)
+    scores = pf.log_likelihood((model, guide), y, parallel=True)
+    assert torch.allclose(scores, dist.Normal(y[:400].mean(), 1).log_prob(y), atol=0.15)
+
+
+def test_a_guide_that_cannot_subsample_its_latents_is_refused():
+    def model(y):
+        with pyro.plate("data", len(y), subsample_size=5) as rows:
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0, 1)), 1), obs=y[rows])
+
+    for call in fit, pf.to_arviz:
+        with pytest.raises(ValueError, match="AutoMultivariateNormal cannot subsample"):
+            call((model, AutoMultivariateNormal(model)), torch.randn(20))
+
+
+def test_a_guide_that_enumerates_gives_an_exact_loss():
+    def model(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("k", dist.Bernoulli(0.5)), 1), obs=y)
+
+    def guide(y):
+        with pyro.plate("data", len(y)):
+            logits = y - pyro.param("middle", torch.tensor(0.5))
+            pyro.sample("k", dist.Bernoulli(logits=logits + 1), infer={"enumerate": "parallel"})
+
+    y = torch.randn(10)
+    q = dist.Bernoulli(logits=y + 0.5)
+    fits = dist.Normal(torch.tensor([[0.0], [1.0]]), 1).log_prob(y) - np.log(2)
+    elbo = (1 - q.probs) * fits[0] + q.probs * fits[1] + q.entropy()
+    history = fit((model, guide), y, epochs=2, learning_rate=1e-9)
+    assert history.loss == pytest.approx([-elbo.mean().item()] * 2, rel=1e-5)
 
 
 def test_a_model_that_holds_its_data_needs_none():

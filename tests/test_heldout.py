@@ -118,7 +118,7 @@ def test_where_two_plates_may_be_the_rows_it_asks():
     y = torch.randn(4, 4)
     each = dist.Normal(0, 1).log_prob(y)
     for call in pf.log_likelihood, pf.diagnose, lambda m, y: pf.fit(m, y, validation=y):
-        with pytest.raises(ValueError, match=r"\['people', 'items'\].*plate='people'"):
+        with pytest.raises(ValueError, match=r"\['people', 'items'\].*plate="):
             call(model, y)
     assert torch.allclose(pf.log_likelihood(model, y, plate="people"), each.sum(1))
     assert torch.allclose(pf.log_likelihood(model, y, plate="items"), each.sum(0))
@@ -279,3 +279,57 @@ def test_rows_that_a_subsampling_plate_cannot_place_are_refused():
             call(own_choice, torch.randn(20))
     with pytest.raises(ValueError, match="stands for 10 rows, but data has 20"):
         pf.fit(too_small, torch.randn(20))
+
+
+def test_weights_for_the_training_rows_do_not_propose_for_others():
+    def model(y):
+        with pyro.plate("data", len(y), subsample_size=4) as rows:
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0, 1)), 1), obs=y[rows])
+
+    def guide(y):
+        with pyro.plate("data", len(y), subsample_size=4) as rows:
+            pyro.sample("z", dist.Normal(pyro.param("loc", torch.linspace(-5, 5, 9))[rows], 0.1))
+
+    y = torch.randn(6)
+    scores = pf.log_likelihood((model, guide), y, num_samples=20_000, parallel=True)
+    assert torch.allclose(scores, dist.Normal(0, 2**0.5).log_prob(y), atol=0.03)
+
+
+def test_a_messenger_guide_scores_a_plate_of_fixed_size():
+    def model(y):
+        with pyro.plate("schools", 3):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0, 1)), 1), obs=y)
+
+    y = torch.randn(3)
+    scores = pf.log_likelihood((model, AutoNormalMessenger(model)), y, num_samples=2000)
+    assert torch.allclose(scores, dist.Normal(0, 2**0.5).log_prob(y), atol=0.06)
+
+
+def test_a_plate_is_not_the_rows_for_its_length_alone():
+    def groups(group, y):
+        with pyro.plate("groups", 6):
+            effect = pyro.sample("effect", dist.Delta(torch.arange(6.0)))
+        with pyro.plate("data", 50, subsample_size=10) as rows:
+            pyro.sample("y", dist.Normal(effect[group[rows]], 1), obs=y[rows])
+
+    def time_major(series):
+        with pyro.plate("series", series.shape[1]), pyro.plate("time", 4):
+            pyro.sample("y", dist.Normal(0, 1), obs=series)
+
+    group, y, series = torch.randperm(6), torch.randn(6), torch.randn(4, 7)
+    scores = pf.log_likelihood(groups, (group, y), num_samples=1)
+    assert torch.allclose(scores, dist.Normal(group.float(), 1).log_prob(y))
+    with pytest.raises(ValueError, match="plate="):
+        pf.log_likelihood(time_major, series)
+    scores = pf.log_likelihood(time_major, series, plate="series")
+    assert torch.allclose(scores, dist.Normal(0, 1).log_prob(series).sum(0))
+
+
+@pytest.mark.parametrize("call", [pf.log_likelihood, pf.to_arviz, pf.diagnose])
+def test_a_column_of_targets_is_refused(call):
+    def model(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(0, 1), obs=y)
+
+    with pytest.raises(ValueError, match=r"shape \(30, 30\), with more dimensions than plates"):
+        call(model, torch.randn(30, 1))

@@ -29,14 +29,14 @@ def test_a_program_trains_scores_exports_and_reloads(make, tmp_path):
     assert (found - expected).abs().mean() < 0.05
     assert (found - expected).abs().max() < 0.3
 
-    exported = pf.to_arviz(program, data, num_samples=100, **options)
+    exported = pf.to_arviz(program, data, num_samples=150, **options)
     for name, mean in example.means.items():
         draws = exported.posterior[name].values[0]
         assert draws.shape[1:] == mean.shape
         assert (np.abs(draws.mean(0) - mean.numpy()) < 0.04 + 0.5 * draws.std(0)).all(), name
     for name, values in example.observed.items():
         assert np.array_equal(exported.observed_data[name], values, equal_nan=True)
-        assert exported.posterior_predictive[name].shape == (1, 100, *values.shape)
+        assert exported.posterior_predictive[name].shape == (1, 150, *values.shape)
     assert az.summary(exported, kind="stats")["mean"].notna().any()
     assert not pf.diagnose(program, test, num_samples=100, **options).problems
 

@@ -14,16 +14,17 @@ from pyro.infer import MCMC, config_enumerate
 from pyroflow.inference.likelihood import predictor
 from pyroflow.inference.predictive import Sampler, Sites
 from pyroflow.inference.readings import Site
-from pyroflow.rows import Rows
+from pyroflow.rows import Rows, row_counts
 from pyroflow.training.heldout import HeldOut
 from pyroflow.training.layout import Layout, quietly
 from pyroflow.training.programs import arguments
+from pyroflow.training.sites import has_data
 
 
 class ChainProgram:
     """The run's model for other ``data``, or with ``None``, for the run's own.
 
-    The run's keyword arguments are kept, unless ``data`` replaces them.
+    The run's arguments are kept, unless ``data`` replaces them.
     """
 
     def __init__(self, run: MCMC, data: Rows | None) -> None:
@@ -45,9 +46,27 @@ class ChainProgram:
         # Leaving a row out is only simulated rightly if the chain holds all that was fitted to it.
         self.is_complete = not (latents or params.trace.nodes)
         if data is not None:
-            given = inspect.signature(model).bind_partial(*arguments(data)[0]).arguments
-            kept = {name: value for name, value in run._kwargs.items() if name not in given}
-            self.model = config_enumerate(partial(model, **kept))
+            self.model = config_enumerate(self._with_other_arguments(run, model, data))
+
+    def _with_other_arguments(self, run: MCMC, model: Any, data: Rows) -> Any:
+        args, kwargs = arguments(data)
+        parameters = inspect.signature(model).parameters.values()
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        own = dict(enumerate(run._args)) | run._kwargs  # by position, where there is no name
+        own = {names[key] if key in range(len(names)) else key: value for key, value in own.items()}
+        replaced = {*names[: len(args)], *range(len(args)), *kwargs}
+        rows = {*row_counts([own[key] for key in own.keys() & replaced]).values()}
+        kept = {key: value for key, value in own.items() if key not in replaced}
+        for key, value in kept.items():
+            if any(has_data(site) and site["value"] is value for site in self.sites.values()):
+                kept[key] = None if rows & {*row_counts(value).values()} else value
+            elif rows & {*row_counts(value).values()}:
+                raise ValueError(
+                    f"The run's argument {key!r} has an entry for each of its own rows. Pass it "
+                    "in X too, for the new ones."
+                )
+        last = [kept.pop(key) for key in [*kept] if isinstance(key, int)]
+        return lambda *args, **kwargs: model(*args, *last, **kept, **kwargs)
 
     def guide(self, *args: Any, **kwargs: Any) -> None:
         turn = next(self.turns, None)

@@ -93,12 +93,21 @@ def as_arviz(
             given = _given_dims(name, site, dims, group != "log_likelihood")
             names = given or [row if dim == ROW else dim for dim in site.dims]
             labels = {
-                new: _labels(new, size, coords, usual.get(old))
+                new: _labels(
+                    new,
+                    size,
+                    {} if old == row != ROW and size != subject.rows else coords,
+                    usual.get(old),
+                )
                 for new, old, size in zip(
                     leading + names, leading + site.dims, values.shape, strict=True
                 )
             }
-            arrays[name] = xarray.DataArray(values, labels, [*labels])
+            if site.observed is not None and np.isnan(site.observed).any():
+                values = values.astype(site.observed.dtype)  # or ArviZ would count the gaps
+            # netCDF and DataTree read a slash as a path.
+            labels = {dim.replace("/", "."): each for dim, each in labels.items()}
+            arrays[name.replace("/", ".")] = xarray.DataArray(values, labels, [*labels])
         if group == "log_likelihood":
             arrays = _without_masked(arrays)
         if arrays:

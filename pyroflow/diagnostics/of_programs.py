@@ -29,6 +29,7 @@ from pyroflow.processes.observations import Observations
 from pyroflow.processes.process import Connectivity, ReferenceProcess
 from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.rows import Rows, map_rows, take_rows
+from pyroflow.training.autoguides import with_training_plates
 from pyroflow.training.feeding import Batches
 from pyroflow.training.heldout import BLOCK_ROWS
 from pyroflow.training.programs import Program, arguments
@@ -176,7 +177,8 @@ class GuideAlone(Subject):
         parameters = inspect.signature(guide).parameters.values()
         nothing = [None for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
         try:
-            held_out = predictor((guide, guide), nothing, self.options.get("parallel"), ())
+            with with_training_plates(guide):
+                held_out = predictor((guide, guide), nothing, self.options.get("parallel"), ())
         except Exception as error:
             raise TypeError(
                 f"X is None, but the guide does not run without data. {remedy}"

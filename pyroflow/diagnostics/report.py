@@ -117,7 +117,10 @@ def diagnose(
             found.append(checks.guided(missing))
         if isinstance(fitted, MCMC):
             diverging = data["sample_stats"]["diverging"] if "sample_stats" in data else None
-            found += checks.chain(dataset(data, "posterior")[[*fitted.get_samples()]], diverging)
+            found += checks.chain(
+                dataset(data, "posterior")[[n.replace("/", ".") for n in fitted.get_samples()]],
+                diverging,
+            )
     return Report(found + last, drawn, data)
 
 

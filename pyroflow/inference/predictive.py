@@ -14,6 +14,8 @@ from pyroflow.checks import check_count
 from pyroflow.inference.readings import Reading, Site
 from pyroflow.processes.distributions import Edges, FixedEdges
 from pyroflow.rows import as_plain
+from pyroflow.training.autoguides import creates_plates, with_training_plates
+from pyroflow.training.densities import check_rank
 from pyroflow.training.heldout import HeldOut
 from pyroflow.training.sites import (
     batch_shape,
@@ -49,16 +51,25 @@ class Sampler:
         self.rows = sum(map(held_out.rows_in, self.batches))
         sites, guide = self.layout.sites, held_out.guide_layout
         lengths = {guide.plates[n].length for n in self.layout.row_plates if n in guide.plates}
-        # An autoguide keeps no data, so only their number tells its rows from others.
-        self.uses_own = held_out.guide_rows.follows or (lengths == {self.rows} and not are_new)
+        for site in filter(self.layout.row_plate, filter(has_data, sites.values())):
+            check_rank(site, self.layout.depth)
+        # With create_plates, indices among the data say which latents are these rows'.
+        self.is_indexed = (
+            "posterior_predictive" in groups
+            and creates_plates(held_out.program.guide)
+            and held_out.minibatch_layout is not None
+        )
+        self.follows = self.is_indexed or held_out.is_amortized
+        # Otherwise a guide keeps no data, so only their number tells its rows from others.
+        self.uses_own = self.follows or (lengths == {self.rows} and not are_new)
         known = {n for n, s in guide.sites.items() if self.uses_own or not self._is_local(s)}
         unknown = [site for site in sites.values() if _is_unknown(site, known)]
-        self.infers = bool(unknown) and all(map(is_enumerated, unknown))
+        self.has_targets = any(map(self._is_target, sites.values()))
+        self.infers = self.has_targets and bool(unknown) and all(map(is_enumerated, unknown))
         has_own = any(
             self._is_local(s) and not s["is_observed"] for n, s in sites.items() if n in known
         )
         self.redraws = has_own or self.infers
-        self.has_targets = any(map(self._is_target, sites.values()))
 
     def sample(self, num_samples: int, rows: Tensor | None = None) -> dict[str, Sites]:
         """The groups, as arrays. If ``rows`` are given, they alone are kept."""
@@ -67,7 +78,8 @@ class Sampler:
         count = self.rows if rows is None else len(rows)
         check_entries(self.layout.entries(count, names), num_samples)
         parts: dict[str, dict[str, list[Site]]] = defaultdict(lambda: defaultdict(list))
-        with self.held_out.drawing():
+        guide = None if self.is_indexed else self.held_out.program.guide
+        with self.held_out.drawing(), with_training_plates(guide):
             for draws in self.held_out.groups(self.batches[0], num_samples):
                 for group, found in self._draw(draws).items():
                     for name, site in found.items() if group in self.groups else ():
@@ -98,7 +110,7 @@ class Sampler:
             groups["predictions"] = {
                 name: site
                 for name, site in targets.items()
-                if not self.layout.row_plates or self._is_local(self.layout.sites.get(name))
+                if self._is_of_rows(self.layout.sites.get(name))
             }
         if "prior" in self.groups:
             groups["prior"], targets = self._replicate({}, draws, _is_shown)
@@ -107,7 +119,7 @@ class Sampler:
 
     def _from_guide(self, draws: int) -> tuple[Sites, Values]:
         held_out = self.held_out
-        sweep = held_out.guide_sweep(self.batches, by_row=held_out.guide_rows.follows)
+        sweep = held_out.guide_sweep(self.batches, by_row=self.follows)
         reading = Reading(held_out, sweep, draws)
         for found in sweep.traces(sweep(held_out.plated(held_out.program.guide, draws))):
             for site in sample_sites(found).values():
@@ -149,7 +161,7 @@ class Sampler:
                 is_missing = not self.has_targets and _is_unknown(
                     site, self.held_out.guide_layout.sites
                 )
-                if "obs" in site["infer"] or (is_missing and self._is_local(site)):
+                if "obs" in site["infer"] or (is_missing and self._is_of_rows(site)):
                     targets.add(site)
                 elif shown(site):
                     others.add(site)
@@ -168,6 +180,9 @@ class Sampler:
     def _is_local(self, site: Any) -> bool:
         """Without an example, it is a later turn of a loop that subsamples."""
         return site is None or self.layout.row_plate(site) is not None
+
+    def _is_of_rows(self, site: Any) -> bool:
+        return not self.layout.row_plates or self._is_local(site)
 
     def _is_target(self, site: Any) -> bool:
         """An observation of the data. A reference set's plate is told its own rows."""

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from pyro.distributions import Bernoulli, Categorical, VonMises
 from torch import Tensor
+from torch.distributions import Independent
 
 from pyroflow.flows.matching import innermost
 from pyroflow.geometry.compact import Torus
+from pyroflow.training.densities import log_prob_by_entry
 from pyroflow.training.heldout import HeldOut
 from pyroflow.training.layout import DRAWS
 from pyroflow.training.sites import batch_shape, is_derived, plate_dims
@@ -78,11 +80,15 @@ class Reading:
 
     def add_log_prob(self, site: Any) -> None:
         """Read the log density of ``site``, with NaN where it is masked."""
-        log_prob = site["fn"].log_prob(site["value"]).expand(shape := batch_shape(site))
+        whole, event_dim = batch_shape(site) + site["fn"].event_shape, 0
+        if isinstance(site["fn"], Independent) and not batch_shape(site):  # its rows have no plate
+            log_prob, event_dim = log_prob_by_entry(site, 1)[0], 1
+        else:
+            log_prob = site["fn"].log_prob(site["value"]).expand(batch_shape(site))
         if (mask := _mask(site)) is not None:
-            present = mask.expand(shape + site["fn"].event_shape).reshape(*shape, -1).any(-1)
+            present = mask.expand(whole).reshape(*log_prob.shape, -1).any(-1)
             log_prob = log_prob.where(present, torch.nan)
-        self._join(site, "draws", log_prob, 0)
+        self._join(site, "draws", log_prob, event_dim)
 
     def sites(self) -> dict[str, Site]:
         """On the CPU. ``probabilities`` are summed over the draws."""

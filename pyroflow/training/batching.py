@@ -6,7 +6,8 @@ from operator import length_hint
 from typing import NamedTuple
 
 from pyroflow.checks import check_count
-from pyroflow.rows import dimension_sizes, row_counts
+from pyroflow.rows import Rows, dimension_sizes, row_counts
+from pyroflow.training.autoguides import check_can_subsample
 from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import Layout, PlateNames, quietly
 from pyroflow.training.minibatches import NeedsAllRows, minibatch_layout
@@ -40,9 +41,9 @@ class Schedule:
 
 
 class Epoch(NamedTuple):
-    """The layout of a step, and the first three attributes of a :class:`Schedule`."""
+    """The layouts of a step's model and guide, and the first attributes of a :class:`Schedule`."""
 
-    layout: Layout
+    layouts: list[Layout]
     steps: int
     scaled: bool
     whole: bool
@@ -68,7 +69,7 @@ def plan_epoch(
     else:
         if scaled and rows is not None:
             _check_sizes(layout, rows, {rows})
-        return Epoch(layout, steps, scaled, False)
+        return Epoch(_with_guide(program, layout, batches.first(size)), steps, scaled, False)
     if batch_size is None and loader is None:
         return _on_all_rows(program, batches, plate)
     if (error := obstacle.__cause__) is None:
@@ -91,12 +92,19 @@ def _on_all_rows(program: Program, batches: Batches, plate: PlateNames) -> Epoch
         subsamples = any(layout.plates[name].subsamples for name in layout.row_plates)
         rows = batches.rows or max(lengths)
         _check_sizes(layout, rows, dimension_sizes(data) if subsamples else {rows, *lengths})
-    plates = [*layout.plates.values()]
-    if layout.has_latents:
-        with quietly():
-            plates += Layout.traced(program.guide, data).plates.values()
-    passes = (math.ceil(plate.full_size / plate.size) for plate in plates if plate.subsamples)
-    return Epoch(layout, max(passes, default=1), True, True)
+    layouts = _with_guide(program, layout, data)
+    plates = (plate for each in layouts for plate in each.plates.values() if plate.subsamples)
+    passes = (math.ceil(plate.full_size / plate.size) for plate in plates)
+    return Epoch(layouts, max(passes, default=1), True, True)
+
+
+def _with_guide(program: Program, model: Layout, batch: Rows) -> list[Layout]:
+    if not model.has_latents:
+        return [model]
+    with quietly():
+        guide = Layout.traced(program.guide, batch)
+    check_can_subsample(program.guide)
+    return [model, guide]
 
 
 def _check_sizes(layout: Layout, rows: int, allowed: set[int]) -> None:

@@ -30,7 +30,9 @@ class RowDensities:
     def add(self, found: Trace, sites: list[Any]) -> None:
         """Count those of ``sites``, from the trace ``found``, that belong to the rows."""
         if not self.layout.row_plates:
-            self.unplated |= {s["name"]: self._by_entry(s) for s in sites if has_data(s)}
+            self.unplated |= {
+                s["name"]: log_prob_by_entry(s, self.draws) for s in sites if has_data(s)
+            }
             return
         groups: dict[tuple[str, int | None], list[Any]] = defaultdict(list)
         for site in sites:
@@ -63,14 +65,9 @@ class RowDensities:
         return torch.stack([t.reshape(self.draws, -1, t.shape[-1]).sum(1) for t in terms]).sum(0)
 
     def _log_prob(self, site: Any) -> Tensor:
+        check_rank(site, self.rank)
         log_prob = scale_and_mask(site["fn"].log_prob(site["value"]), mask=site["mask"])
-        shape = torch.broadcast_shapes(log_prob.shape, batch_shape(site))
-        if len(shape) > self.rank:
-            raise ValueError(
-                f"Site {site['name']!r} has log densities of shape {tuple(shape)}, with more "
-                "dimensions than plates. Check its value's shape, or use .to_event(1)."
-            )
-        return log_prob.expand(shape)
+        return log_prob.expand(batch_shape(site))
 
     def _summed_out(
         self, found: Trace, sites: list[Any], plate: str
@@ -92,26 +89,36 @@ class RowDensities:
         total = total.reshape(self.draws, -1, *[1] * (-1 - dim))
         return total, {plate: dim} if plate in self.sweep.spans else {}
 
-    def _by_entry(self, site: Any) -> Tensor:
-        """``(draws, entries)``: along the value's first dimension, if that is independent."""
-        distribution, value, mask = site["fn"], site["value"], site["mask"]
-        while isinstance(distribution, Independent):
-            if isinstance(mask, Tensor):
-                mask = mask[(..., *[None] * distribution.reinterpreted_batch_ndims)]
-            distribution = distribution.base_dist
-        log_prob = scale_and_mask(distribution.log_prob(value), mask=mask)
-        entries = len(value) if value.dim() > distribution.event_dim else 1
-        return log_prob.reshape(self.draws, entries, -1).sum(2)
-
     def _unplated_total(self) -> Tensor:
         """Sites that each have an entry for every row add up. Otherwise each has its own rows."""
         terms = [*self.unplated.values()]
         entries = {term.shape[1] for term in terms}
         if self.rows > 1 and entries == {self.rows}:
             return torch.stack(terms).sum(0)
-        if (total := torch.cat(terms, 1)).shape[1] != self.rows and entries != {1}:
+        if (total := torch.cat(terms, 1)).shape[1] != self.rows > 1 and entries != {1}:
             raise ValueError(
                 f"The model has no plate, and its observations {list(self.unplated)} do not run "
                 f'over the {self.rows} rows. Observe them inside pyro.plate("data", len(x)).'
             )
         return total
+
+
+def log_prob_by_entry(site: Any, draws: int) -> Tensor:
+    """``(draws, entries)``: along the value's first dimension, if that is independent."""
+    distribution, value, mask = site["fn"], site["value"], site["mask"]
+    while isinstance(distribution, Independent):
+        if isinstance(mask, Tensor):
+            mask = mask[(..., *[None] * distribution.reinterpreted_batch_ndims)]
+        distribution = distribution.base_dist
+    log_prob = scale_and_mask(distribution.log_prob(value), mask=mask)
+    entries = len(value) if value.dim() > distribution.event_dim else 1
+    return log_prob.reshape(draws, entries, -1).sum(2)
+
+
+def check_rank(site: Any, rank: int) -> None:
+    """A column of values under a row of distributions would pair each with all."""
+    if len(shape := batch_shape(site)) > rank:
+        raise ValueError(
+            f"Site {site['name']!r} has log densities of shape {tuple(shape)}, with more "
+            "dimensions than plates. Check its value's shape, or use .to_event(1)."
+        )

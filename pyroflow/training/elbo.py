@@ -11,12 +11,15 @@ from pyro.infer.util import torch_item
 from pyro.poutine import Trace
 
 from pyroflow.training.layout import Layout
-from pyroflow.training.sites import is_enumerated, sample_sites
+from pyroflow.training.sites import sample_sites
 
 
-def default_elbo(layout: Layout) -> ELBO:
-    if any(map(is_enumerated, layout.sites.values())):
-        return TraceEnum_ELBO(max_plate_nesting=layout.depth, strict_enumeration_warning=False)
+def default_elbo(layouts: list[Layout]) -> ELBO:
+    """For the layouts of a model and its guide."""
+    latents = (s for layout in layouts for s in layout.sites.values() if not s["is_observed"])
+    if any(site["infer"].get("enumerate") for site in latents):
+        depth = max(layout.depth for layout in layouts)
+        return TraceEnum_ELBO(max_plate_nesting=depth, strict_enumeration_warning=False)
     return PathwiseELBO()
 
 

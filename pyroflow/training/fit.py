@@ -76,7 +76,7 @@ def fit(
         validate_every: Epochs between validations. The default is 1, or enough for 50 steps.
         patience: Stop after this many validations without a better one.
         elbo: A Pyro ELBO with ``differentiable_loss``, in place of ``Trace_ELBO()``, or of
-            ``TraceEnum_ELBO()`` for a model that enumerates.
+            ``TraceEnum_ELBO()`` for a program that enumerates.
         plate: The name of the plate over the rows, if several may be.
         before_step: Called with the number of steps done, for instance to anneal a ``kl_weight``.
         checkpoint: A file in which the run keeps its state once a minute, and from which it goes on
@@ -101,8 +101,8 @@ def fit(
         program.make_trainable()
         program = dataclasses.replace(program, model=matching(program.model))
         batches = Batches("data", data, program)
-        layout, steps, scaled, whole = plan_epoch(program, batches, batch_size, plate)
-        elbo = default_elbo(layout) if elbo is None else elbo
+        layouts, steps, scaled, whole = plan_epoch(program, batches, batch_size, plate)
+        elbo = default_elbo(layouts) if elbo is None else elbo
         program = dataclasses.replace(program, parts=(*program.parts, elbo))
         if epochs is None:
             epochs = max(MIN_DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / (steps or math.inf)))

@@ -1,8 +1,8 @@
 """A program as a predictor of given rows, and their importance weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,19 +10,27 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
-from pyro.infer.autoguide import AutoMessenger
 from torch import Tensor
 
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import MatchedFlow, innermost
 from pyroflow.modes import TURN, evaluating_all, predicting
-from pyroflow.rows import Rows, blocks, row_counts
+from pyroflow.rows import Rows, blocks, dimension_sizes, row_counts
+from pyroflow.training.autoguides import check_can_subsample, with_training_plates
 from pyroflow.training.densities import RowDensities
+from pyroflow.training.exchangeability import order_dependent_sites
 from pyroflow.training.feeding import Batches, size_of
 from pyroflow.training.layout import DRAWS, Layout, PlateNames, quietly
-from pyroflow.training.minibatches import NeedsAllRows, minibatch_layout
+from pyroflow.training.minibatches import TRIAL_ROWS, NeedsAllRows, minibatch_layout
 from pyroflow.training.programs import Program
-from pyroflow.training.sites import has_data, is_data, is_enumerated, plate_dims, sample_sites
+from pyroflow.training.sites import (
+    batch_shape,
+    has_data,
+    is_data,
+    is_enumerated,
+    plate_dims,
+    sample_sites,
+)
 from pyroflow.training.sweeps import Sweep, length_in
 
 BLOCK_ROWS = 512
@@ -34,19 +42,6 @@ class Estimate(NamedTuple):
 
     scores: Tensor
     rise: float
-
-
-class GuideRows(NamedTuple):
-    """What a guide does about the rows' own latents.
-
-    Attributes:
-        follows: It has such sites, and they are those of the rows in the call. An autoguide's are
-            those of its training rows, whatever it is called with.
-        proposes: It also has a density for them, which an importance weight can divide by.
-    """
-
-    follows: bool
-    proposes: bool
 
 
 class HeldOut:
@@ -85,22 +80,31 @@ class HeldOut:
     @cached_property
     def guide_layout(self) -> Layout:
         try:
-            with predicting(), quietly():
-                return Layout.traced(self.program.guide, self.batches.first(self.block))
+            with predicting(), quietly(), with_training_plates(self.program.guide):
+                layout = Layout.traced(self.program.guide, self.batches.first(self.block))
         except Exception as error:
-            error.add_note("A guide with parameters for each training row cannot take other rows.")
+            error.add_note(
+                "This came from the guide. If its latents belong to the training rows, it cannot "
+                "take others. An AutoNormal can, and so can a guide that is amortised."
+            )
             raise
+        check_can_subsample(self.program.guide)
+        return layout
 
     @cached_property
-    def guide_rows(self) -> GuideRows:
-        guide = self.guide_layout
-        local = [
-            s for s in guide.sites.values() if self.layout.row_plate(s) and not s["is_observed"]
-        ]
-        proposes = bool(local) and not any(isinstance(site["fn"], Delta) for site in local)
-        plates = (guide.plates.get(name) for name in self.layout.row_plates)
-        is_told = bool(local) and any(plate and plate.is_given for plate in plates)
-        return GuideRows(proposes or is_told, proposes)
+    def is_amortized(self) -> bool:
+        """Whether the guide has a density for each row's latents, which follows from that row."""
+        layout, guide = self.layout, self.guide_layout
+        local = [s for s in guide.sites.values() if layout.row_plate(s) and not s["is_observed"]]
+        if not local or any(isinstance(site["fn"], Delta) for site in local):  # as an autoguide's
+            return False
+        dim, batch = layout.row_dim(local[0]), self.batches.first(self.block and TRIAL_ROWS)
+        if dim is None or not row_counts(batch):
+            return dim is None
+        rows = min(batch_shape(local[0])[dim], self.rows_in(batch))
+        with predicting(), suppress(Exception):  # shuffled, the data may make no sense
+            return not order_dependent_sites(self.program.guide, layout, batch, rows, halved=False)
+        return False
 
     def rows_in(self, batch: Rows) -> int:
         """The number of items of the plate over the rows, or else of the data's rows."""
@@ -111,11 +115,11 @@ class HeldOut:
 
     def check_can_score(self) -> None:
         """Raise unless each observation is known to belong to one row."""
-        layout, guide = self.layout, self.program.guide
+        layout = self.layout
         if layout.candidates:
             raise ValueError(
                 f"Any of the plates {list(layout.candidates)} may be the one over the rows. Name "
-                f"it, as in plate={layout.candidates[0]!r}."
+                "the one that is, with plate=."
             )
         observed = {name: site for name, site in layout.sites.items() if is_data(site)}
         inside = [s for s in observed.values() if layout.row_plate(s) or not layout.row_plates]
@@ -129,13 +133,6 @@ class HeldOut:
                     f"The model observes {loose} outside its plate over the rows. Move them "
                     f"inside, or score only what is there, with plate={layout.row_plates[0]!r}."
                 )
-        if isinstance(guide, AutoMessenger) and not guide.amortized_plates:
-            sites = layout.sites.items()
-            if local := [n for n, s in sites if layout.row_plate(s) and not s["is_observed"]]:
-                raise ValueError(
-                    f"The guide's {local} belong to the training rows. To score others, use an "
-                    "AutoNormal, or give this guide amortized_plates."
-                )
 
     def log_likelihood(self, num_samples: int) -> Estimate:
         """Each row's log mean weight; with noisy densities, its mean log weight: a bound."""
@@ -144,7 +141,7 @@ class HeldOut:
             num_samples = 1
         add = torch.add if self.noisy else torch.logaddexp
         scores, rises = [], []
-        with self.drawing():
+        with self.drawing(), with_training_plates(self.program.guide):
             for batch in self.batches.in_order(self.block):
                 halves: dict[int, Tensor] = {}  # the summed weights of the even and the odd draws
                 groups = (self._log_weights(batch, n) for n in self.groups(batch, num_samples))
@@ -163,7 +160,7 @@ class HeldOut:
 
     def log_weights(self, batch: Rows, num_samples: int, rows: Tensor | None = None) -> Tensor:
         """``(num_samples, rows)``, for all the rows or for these."""
-        with self.drawing():
+        with self.drawing(), with_training_plates(self.program.guide):
             groups = (self._log_weights(batch, n) for n in self.groups(batch, num_samples))
             return torch.cat([weights if rows is None else weights[:, rows] for weights in groups])
 
@@ -189,9 +186,13 @@ class HeldOut:
     def first_free_dim(self) -> int:
         return -self.layout.depth - 1 - self.program.parallel
 
-    def guide_sweep(self, batches: Sequence[Rows], *, by_row: bool) -> Sweep:
+    def guide_sweep(
+        self, batches: Sequence[Rows], *, by_row: bool, sampled: Container[str] = ()
+    ) -> Sweep:
         """Over the rows, or else over whatever the guide's own plates hold."""
-        return Sweep(self.layout, batches) if by_row else Sweep(self.layout.over(()), batches[:1])
+        if by_row:
+            return Sweep(self.layout, batches)
+        return Sweep(self.layout.over(()), batches[:1], sampled=sampled)
 
     @property
     def has_sampled_latents(self) -> bool:
@@ -209,8 +210,8 @@ class HeldOut:
 
     def _log_weights(self, batch: Rows, draws: int) -> Tensor:
         """``(draws, rows)``. Global sites come from the guide, as the posterior, with no weight."""
-        layout, proposes = self.layout, self.guide_rows.proposes
-        guide = self.guide_sweep([batch], by_row=proposes)
+        layout, proposes = self.layout, self.is_amortized
+        guide = self.guide_sweep([batch], by_row=proposes, sampled=layout.row_plates)
         proposal = RowDensities(guide, draws, self.rows_in(batch), self.program.parallel)
         for found in guide.traces(guide(self.plated(self.program.guide, draws))):
             # A messenger guide's trace holds the model's observations too.
@@ -246,11 +247,14 @@ class HeldOut:
             return
         batch = self.batches.first()
         plate = self.layout.plates[name := self.layout.row_plates[0]]
-        if plate.subsamples and (rows := length_in(batch, plate.full_size)) > plate.full_size:
-            raise ValueError(
-                f"Plate {name!r} has size {plate.full_size}, so it cannot reach all {rows} rows. "
-                "Give it the size of the data that it is called with, as in len(x)."
-            )
+        if plate.subsamples and plate.full_size not in dimension_sizes(batch):
+            lengths = sorted({*row_counts(batch).values()})
+            if len(lengths) > 1 or max(lengths, default=0) > max(plate.full_size, plate.size):
+                raise ValueError(
+                    f"Plate {name!r} has size {plate.full_size}, so it cannot reach all "
+                    f"{' or '.join(map(str, lengths))} rows and no more. Give it the size of the "
+                    "data that it is called with, as in len(x)."
+                )
         if (
             plate.is_given
             and plate.size < plate.full_size

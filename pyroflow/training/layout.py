@@ -15,7 +15,7 @@ from torch import Tensor
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost, with_flow_as
 from pyroflow.modes import evaluating_all, forked
-from pyroflow.rows import Rows, count_rows, row_counts, take_rows
+from pyroflow.rows import Rows, count_rows, dimension_sizes, row_counts, take_rows
 from pyroflow.store import forget
 from pyroflow.training.programs import trace
 from pyroflow.training.sites import (
@@ -40,14 +40,18 @@ class Plate(NamedTuple):
         size: The number of its items in this call.
         full_size: The number that they stand for.
         subsamples: Whether it draws its own items, having a ``subsample_size``.
-        is_given: Whether it is told its items, by ``subsample=``.
+        given: What it is told that its items are, by ``subsample=``.
     """
 
     dim: int | None
     size: int
     full_size: int
     subsamples: bool
-    is_given: bool
+    given: Any
+
+    @property
+    def is_given(self) -> bool:
+        return self.given is not None
 
     @property
     def length(self) -> int:
@@ -70,16 +74,19 @@ class Layout:
     candidates: tuple[str, ...] = ()
 
     @classmethod
-    def traced(cls, function: Callable[..., Any], batch: Rows) -> "Layout":
-        """With no plate over the rows yet. Call it inside :func:`quietly`."""
-        with _ForShapes(max(row_counts(batch).values(), default=0)) as found:
+    def traced(cls, function: Callable[..., Any], batch: Rows, reach: bool = False) -> "Layout":
+        """With no plate over the rows yet. Call it inside :func:`quietly`.
+
+        A plate that subsamples takes the first rows, or with ``reach``, the last of its own size.
+        """
+        with _ForShapes(None if reach else min(row_counts(batch).values(), default=0)) as found:
             sites = sample_sites(trace(function, batch))
         plates = {}
         for site in sites.values():
             for name, dim, size, _, full_size in site["cond_indep_stack"]:
                 if size < 0:  # a plate with no size takes that of its sites
                     size = full_size = (*[1] * -dim, *batch_shape(site))[dim]
-                flags = name in found.subsampling, name in found.given
+                flags = name in found.subsampling, found.given.get(name)
                 plates[name] = Plate(dim, int(size), int(full_size or size), *flags)
         return cls(sites, plates)
 
@@ -96,13 +103,17 @@ class Layout:
             raise
         if plate is not None:
             return layout.over(plate)
-        names = [name for name, found in layout.plates.items() if found.length in counts.values()]
-        if len(names) > 1:
+        plates, observing, sizes = layout.plates, layout.observing_plates, dimension_sizes(batch)
+        names = [name for name, found in plates.items() if found.length in counts.values()]
+        # Made for the training rows, a plate that subsamples may be longer than these.
+        names += [n for n in observing if plates[n].subsamples and plates[n].length not in sizes]
+        others = [n for n in observing if n not in names and plates[n].length in sizes]
+        if len(names + others) > 1:
             with suppress(Exception), quietly():  # a model may only run on all of its data
-                if growing := growing_plates(*traced_twice(model, batch)):
+                growing = growing_plates(*traced_twice(model, batch, reach=False))
+                if {*growing} & {*observing} or (growing and not {*names} & {*observing}):
                     return layout.over(growing)
-        observing = layout.observing_plates
-        names = [name for name in names if name in observing] or names or observing
+        names = [name for name in names + others if name in observing] or names or observing
         names = [name for name in names if layout.plates[name].dim] or names
         return layout.over(names) if len(names) == 1 else replace(layout, candidates=tuple(names))
 
@@ -153,14 +164,16 @@ class Layout:
         return total
 
 
-def traced_twice(function: Callable[..., Any], batch: Rows) -> tuple[Layout, Layout]:
+def traced_twice(
+    function: Callable[..., Any], batch: Rows, *, reach: bool
+) -> tuple[Layout, Layout]:
     """On one row less than ``batch`` has, and with the first row again in its place.
 
     That adds no group, so a plate over the groups that occur does not grow as well.
     """
     rows = max(1, count_rows("data", batch) - 1)
     fewer, more = (take_rows(batch, torch.arange(count) % rows) for count in (rows, rows + 1))
-    return Layout.traced(function, fewer), Layout.traced(function, more)
+    return Layout.traced(function, fewer, reach), Layout.traced(function, more, reach)
 
 
 def growing_plates(fewer: Layout, more: Layout) -> list[str]:
@@ -168,7 +181,9 @@ def growing_plates(fewer: Layout, more: Layout) -> list[str]:
     return [
         name
         for name, plate in more.plates.items()
-        if plate.dim and name in fewer.plates and plate.length == fewer.plates[name].length + 1
+        if plate.dim
+        and (before := fewer.plates.get(name))
+        and 1 in (plate.size - before.size, plate.length - before.length)
     ]
 
 
@@ -198,21 +213,22 @@ class Unsolved(FlowDistribution):
 
 
 class _ForShapes(Messenger):
-    """Notes how plates get their items. Those that subsample stay within the data's ``rows``."""
+    """Notes how plates get their items. Those that subsample stay within ``rows``, if given."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int | None) -> None:
         super().__init__()
         self.rows = rows
         self.subsampling: set[str] = set()
-        self.given: set[str] = set()
+        self.given: dict[str, Any] = {}
 
     def _pyro_sample(self, msg: Any) -> None:
         if not site_is_subsample(msg):
             if msg["value"] is None and isinstance(innermost(msg["fn"]), FlowDistribution):
                 msg["value"] = with_flow_as(Unsolved, msg["fn"]).sample()
         elif msg["value"] is not None:
-            self.given.add(msg["name"])
+            self.given[msg["name"]] = msg["value"]
         elif (plate := msg["fn"]).subsample_size is not None:
             self.subsampling.add(msg["name"])
             indices = torch.arange(plate.subsample_size, device=plate.device)
+            indices = -1 - indices if self.rows is None else indices
             msg["value"] = indices % min(plate.size, self.rows or plate.size)

@@ -1,34 +1,30 @@
 """Whether a program may be called on a part of its rows."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-import pyro
 import torch
-from pyro import poutine
-from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
-from torch import Tensor
-from torch.nn.parameter import is_lazy
+from pyro.infer.autoguide import AutoCallable, AutoGuideList
 
-from pyroflow.checks import trusting
-from pyroflow.flows.distribution import FlowDistribution
-from pyroflow.flows.matching import innermost, with_flow_as
-from pyroflow.modes import forked, is_predicting
-from pyroflow.pending import Pending
-from pyroflow.rows import Rows, count_rows, take_rows
-from pyroflow.store import snapshot
+from pyroflow.modes import is_predicting
+from pyroflow.processes.process import ReferenceProcess
+from pyroflow.processes.residual.program import ResidualFNP
+from pyroflow.rows import Rows, count_rows
+from pyroflow.training.autoguides import autoguides_in, creates_plates
+from pyroflow.training.exchangeability import order_dependent_sites, traced_with_weights
 from pyroflow.training.feeding import Batches
 from pyroflow.training.layout import (
     Layout,
     PlateNames,
-    Unsolved,
     growing_plates,
     quietly,
     traced_twice,
 )
 from pyroflow.training.programs import Program, modules_of
-from pyroflow.training.sites import has_data, is_data
+from pyroflow.training.sites import is_data
 
 TRIAL_ROWS = 128
 
@@ -50,14 +46,22 @@ def minibatch_layout(
     batch = batches.first(min(size, TRIAL_ROWS))
     with quietly():
         with _on_a_batch():
-            fewer, layout = traced_twice(program.model, batch)
-        layout = layout.over(growing_plates(fewer, layout))
-        _check_plates(fewer, layout, plate)
+            fewer, layout = traced_twice(program.model, batch, reach=True)
+        layout = _with_row_plates(fewer, layout, plate)
         scaled = _is_scaled(fewer, layout)
-        _check_guide(program.guide, layout, batch)
-    # With subsample=, or with a DataLoader, the user has said that rows can be taken apart.
-    if batches.loader is None and not _is_told_its_rows(layout):
-        _check_rows_are_independent(program, layout, batch)
+        _check_autoguides(program.guide, layout, batch)
+        functions = [program.model]
+        if layout.has_latents and not autoguides_in(program.guide):
+            functions.append(program.guide)
+            if not _is_told_its_rows(layout):
+                with _on_a_batch():  # it fails if it has a parameter for each row
+                    _check_none_subsamples(traced_twice(program.guide, batch, reach=True)[1])
+        # With subsample=, or with a DataLoader, the user has said that rows can be taken apart.
+        is_vouched_for = batches.loader is not None or _is_told_its_rows(layout)
+        for function in functions:
+            must_try = function is program.model and not is_vouched_for
+            if must_try or _may_have_row_weights(function, layout, batch):
+                _check_exchangeable(function, layout, batch)
     return layout, scaled
 
 
@@ -73,7 +77,13 @@ def _is_told_its_rows(layout: Layout) -> bool:
     return all(layout.plates[name].is_given for name in layout.row_plates)
 
 
-def _check_plates(fewer: Layout, layout: Layout, plate: PlateNames) -> None:
+def _with_row_plates(fewer: Layout, layout: Layout, plate: PlateNames) -> Layout:
+    plates = dict(layout.plates)
+    for name in (growing := growing_plates(fewer, layout)):
+        # With subsample_size=len(x), the caller supplies the batch and the plate only scales it.
+        if (own := plates[name]).subsamples and own.full_size == fewer.plates[name].full_size:
+            plates[name] = own._replace(subsamples=False, given=torch.arange(own.size))
+    layout = replace(layout, plates=plates).over(growing)
     _check_none_subsamples(layout)
     if plate is not None and set(layout.over(plate).row_plates) != set(layout.row_plates):
         raise NeedsAllRows(f"plate {plate!r} is not the one that follows the rows. Drop plate")
@@ -83,10 +93,25 @@ def _check_plates(fewer: Layout, layout: Layout, plate: PlateNames) -> None:
         if is_data(site) and not layout.row_plate(site)
     ):
         raise NeedsAllRows("no plate that follows the rows holds all that is observed. Add one")
+    return layout
 
 
 def _is_scaled(fewer: Layout, layout: Layout) -> bool:
-    sized = [layout.plates[n].full_size == fewer.plates[n].full_size for n in layout.row_plates]
+    def weight(of: Layout, site: Any, plate: str) -> float:
+        return float(torch.as_tensor(site["scale"]).double().sum()) * of.plates[plate].size
+
+    def stands_for_all(plate: str) -> bool:
+        if layout.plates[plate].full_size == fewer.plates[plate].full_size:
+            return True
+        inside = [n for n, site in layout.sites.items() if layout.row_plate(site) == plate]
+        pairs = (
+            [weight(of, of.sites[n], plate) for of in (fewer, layout)]
+            for n in inside
+            if n in fewer.sites
+        )
+        return all(math.isclose(*pair, rel_tol=1e-5) for pair in pairs)  # by poutine.scale
+
+    sized = [*map(stands_for_all, layout.row_plates)]
     if all(sized) or (is_predicting() and _is_told_its_rows(layout)):  # predictions have no scale
         return True
     shared = [
@@ -107,68 +132,47 @@ def _check_none_subsamples(layout: Layout) -> None:
         raise NeedsAllRows(f"plate {names[0]!r} draws batches of its own. Set its subsample_size")
 
 
-def _check_guide(guide: Any, layout: Layout, batch: Rows) -> None:
-    """An autoguide is not run here, since its first call fixes its shapes."""
-    automatic = [
-        part
-        for holder in modules_of([guide])
-        for part in holder.modules()
-        if isinstance(part, AutoGuide | AutoMessenger)
-    ]
-    if _is_told_its_rows(layout) and any(getattr(part, "create_plates", 0) for part in automatic):
+def _check_autoguides(guide: Any, layout: Layout, batch: Rows) -> None:
+    """They are not run here, since the first call fixes their shapes."""
+    given = [layout.plates[name].given for name in layout.row_plates]
+    # The layout's last row repeats its first. Indices that come with the data do so too.
+    if creates_plates(guide) and all(i is not None and bool((i[0] == i[-1]).all()) for i in given):
         return
-    for part in automatic:
+    for part in autoguides_in(guide):
         if isinstance(part, AutoGuideList | AutoCallable):
             continue
         sites = Layout.traced(part.model, batch).sites.items()
-        amortized = getattr(part, "amortized_plates", ())
         local = [n for n, s in sites if not s["is_observed"] and layout.row_plate(s)]
-        if local and not (is_predicting() and amortized):
+        if local and not (is_predicting() and vars(part).get("amortized_plates")):
             raise NeedsAllRows(
                 f"the autoguide has parameters for each row at {local}, and cannot tell which rows "
                 "a batch holds. Pass the rows' indices as data, and give it create_plates"
             )
-    if layout.has_latents and not automatic and not _is_told_its_rows(layout):
-        with _on_a_batch():  # it fails if it has a parameter for each row
-            guided = traced_twice(guide, batch)[1]
-        _check_none_subsamples(guided)
 
 
-def _check_rows_are_independent(program: Program, layout: Layout, batch: Rows) -> None:
-    """Replace every second row by the first, and see if the others notice, as in a series."""
-    index = torch.arange(count_rows("data", batch))
-    altered = take_rows(batch, index.where(index % 2 == 0, 0))
+def _may_have_row_weights(function: Any, layout: Layout, batch: Rows) -> bool:
+    plate = layout.plates[layout.row_plates[0]]
+    if plate.full_size == plate.size:
+        return False
+    with _on_a_batch():
+        weights = traced_with_weights(function, batch)[1]
+    ours = {
+        w
+        for m in modules_of([function])
+        for part in m.modules()
+        if isinstance(part, ReferenceProcess | ResidualFNP)
+        for w in part.parameters()
+    }
+    return any(plate.full_size in weight.shape for weight in weights if weight not in ours)
 
-    def densities(data: Rows) -> dict[str, Tensor]:
-        with forked(0):
-            sites = Layout.traced(poutine.condition(program.model, latents), data).sites
-        return {
-            name: _cheap_log_prob(site).movedim(dim, 0)[::2]
-            for name, site in sites.items()
-            if (dim := layout.row_dim(site)) and (has_data(site) or name in latents)
-        }
 
-    with quietly(), pyro.validation_enabled(False), trusting(), _on_a_batch():
-        with poutine.trace(param_only=True) as params:
-            sites = Layout.traced(program.model, batch).sites
-        latents = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
-        stored = snapshot()
-        weights = [stored[name] for name in params.trace.nodes if name in stored]
-        weights += [w for module in modules_of(program.parts) for w in module.parameters()]
-        # A weight that is still 0 would hide what it multiplies.
-        with Pending({w: w + 0.5 for w in weights if not (is_lazy(w) or w.any())}).applied():
-            first, again, changed = map(densities, (batch, batch, altered))
-    if affected := [
-        name
-        for name, usual in first.items()
-        if usual.allclose(again[name], 0, 0, True)  # or it has noise or a state of its own
-        and not usual.allclose(changed[name], 1e-4, 1e-5, True)
-    ]:
-        raise NeedsAllRows(
-            f"a row's density at {affected} depends on other rows. Pass lags and the like as data"
+def _check_exchangeable(function: Any, layout: Layout, batch: Rows) -> None:
+    with _on_a_batch():
+        sites = order_dependent_sites(
+            function, layout, batch, count_rows("data", batch), halved=True
         )
-
-
-def _cheap_log_prob(site: Any) -> Tensor:
-    is_flow = isinstance(innermost(site["fn"]), FlowDistribution)
-    return (with_flow_as(Unsolved, site["fn"]) if is_flow else site["fn"]).log_prob(site["value"])
+    if sites:
+        raise NeedsAllRows(
+            f"a row's density at {sites} depends on other rows, or on its place among them. Pass "
+            "lags, times and the rows' indices as data"
+        )

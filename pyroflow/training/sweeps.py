@@ -1,7 +1,7 @@
 """One joint draw of a model's or guide's sites for all the rows, in as many calls as that takes."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Sweep(Messenger):
         batches: All the rows.
         given: Values of latent sites, for all the rows.
         redrawn: Observed sites to sample anew. Their data move to ``site["infer"]["obs"]``.
+        sampled: Plates that subsample, of which one span will do.
 
     Attributes:
         spans: By plate, the items that the present call covers.
@@ -41,9 +42,11 @@ class Sweep(Messenger):
         batches: Sequence[Rows],
         given: Mapping[str, Tensor] | None = None,
         redrawn: Callable[[Any], bool] = lambda site: False,
+        sampled: Container[str] = (),
     ) -> None:
         super().__init__()
         self.layout, self.batches, self.given, self.redrawn = layout, batches, given or {}, redrawn
+        self.sampled = sampled
         self.spans: dict[str, range] = {}
         self.joined: dict[Hashable, Tensor] = {}
         self.sites: dict[str, Any] = {}
@@ -114,7 +117,7 @@ class Sweep(Messenger):
                 range(self._lengths[name])[part] for part in blocks(self._lengths[name], len(first))
             ]
             for name, first in self.spans.items()
-            if name in used
+            if name in used and name not in self.sampled
         }
         for each in itertools.islice(itertools.product(*spans.values()), 1, None):
             self.spans |= zip(spans, each, strict=True)
@@ -145,9 +148,11 @@ class Sweep(Messenger):
     def _subsample(self, msg: Any) -> None:
         name, size, count = msg["name"], msg["fn"].size, msg["fn"].subsample_size
         known = self.layout.plates.get(name)
-        if msg["value"] is not None or count is None or (known and known.is_given):
+        if msg["value"] is not None or count is None:
             return
-        if count != size or (known and known.subsamples):
+        if known and known.is_given and name in self.layout.row_plates:  # its items go unused
+            msg["value"] = torch.arange(count, device=msg["fn"].device) % size
+        elif count != size or (known and known.subsamples):
             length = length_in(self.batches[0], size) if name in self.layout.row_plates else size
             self._lengths[name] = length
             self.spans.setdefault(name, range(min(count, length)))
