@@ -494,3 +494,11 @@ def test_the_callers_mode_changes_no_fit(mode):
     expected = outcome()
     with mode():
         assert outcome() == expected
+
+
+@pytest.mark.parametrize("build", [small_fnp, small_vae])
+def test_a_layer_as_wide_as_the_rows_are_many_is_no_weight_for_each_row(build):
+    program, *data = build(leaves=8 if build is small_fnp else 16)  # their heads' hidden sizes
+    steps = []
+    fit(program, tuple(data), batch_size=4, epochs=1, before_step=steps.append)
+    assert len(steps) == len(data[0]) // 4

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from pyroflow.checks import check_count, check_size
 from pyroflow.inference.density import FittedDensity, validation_size
+from pyroflow.inference.handlers import Assign, Until
 from pyroflow.inference.importance import WeightedDraws, defensive_noise, pareto_k_limit
-from pyroflow.inference.simulation import Assign, Observation, Simulator, Until
+from pyroflow.inference.simulation import Observation, Simulator
 from pyroflow.modes import fitting
 from pyroflow.module import Module
 from pyroflow.nn.networks import SetEncoder

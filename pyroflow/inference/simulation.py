@@ -7,16 +7,12 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Delta
-from pyro.distributions.util import sum_rightmost
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.uncondition_messenger import UnconditionMessenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from pyroflow.checks import check_finite
+from pyroflow.inference.handlers import Assign, Redraw, Until
 from pyroflow.inference.site_checks import (
     are_exchangeable,
     as_observation,
@@ -27,7 +23,7 @@ from pyroflow.inference.site_checks import (
 from pyroflow.inference.supports import FixedSupports
 from pyroflow.modes import evaluating_all, forked
 from pyroflow.rows import blocks
-from pyroflow.training.sites import is_data, sample_sites
+from pyroflow.training.sites import sample_sites
 
 PARALLEL_DRAWS = 2048
 TRIAL_RUNS = 200
@@ -299,78 +295,6 @@ class Simulator:
     def _context(self, values: list[Tensor], draws: int) -> Tensor:
         flat = torch.cat([value.cpu().double().reshape(draws, -1) for value in values], 1)
         return flat.unflatten(1, (self.items, -1)) if self.items else flat
-
-
-class Redraw(UnconditionMessenger):
-    """``poutine.uncondition``, which leaves deterministic sites as they are."""
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if is_data(msg):
-            super()._pyro_sample(msg)
-
-
-class Assign(Messenger):
-    """Give the latent sites their values from unconstrained vectors ``(*draws, D)``.
-
-    As a guide, it makes them Delta sites and hides all others.
-
-    Attributes:
-        log_volume: By site, the log Jacobian of the map onto its support.
-    """
-
-    def __init__(self, simulator: Simulator, vectors: Tensor, *, as_guide: bool) -> None:
-        super().__init__()
-        self.parts, self.draws = simulator.split(vectors), vectors.shape[:-1]
-        self.simulator, self.as_guide = simulator, as_guide
-        self.log_volume: dict[str, Tensor] = {}
-        self.values: dict[str, Tensor] = {}
-
-    def _process_message(self, msg: Any) -> None:
-        if msg["type"] == "sample" and (name := msg["name"]) in self.parts:
-            part, shape, event_dim = (
-                self.parts[name],
-                self.simulator.shapes[name],
-                msg["fn"].event_dim,
-            )
-            if draws := self.draws:
-                shape = (*draws, *[1] * (self.simulator.depth + event_dim - len(shape)), *shape)
-            transform = biject_to(msg["fn"].support)
-            free = part.reshape(transform.inverse_shape(torch.Size(shape)))
-            self.values[name] = value = transform(free)
-            log_volume = transform.log_abs_det_jacobian(free, value)
-            log_volume = sum_rightmost(log_volume, log_volume.dim() - value.dim() + event_dim)
-            self.log_volume[name] = log_volume
-            if self.as_guide:
-                msg["fn"] = Delta(value, -log_volume, event_dim)
-            else:
-                msg["value"] = value
-        elif self.as_guide and not site_is_subsample(msg):
-            msg["stop"] = True
-
-
-class _Reached(BaseException):
-    """No ``Exception``, which a simulator might catch to mark a failed run."""
-
-
-class Until(Messenger):
-    """End the model's run once the sites ``names`` have their values."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        super().__init__()
-        self.names = set(names)
-
-    def __enter__(self) -> "Until":
-        self.waiting = set(self.names)
-        return super().__enter__()
-
-    def __exit__(self, kind: Any, *details: Any) -> bool:  # type: ignore[override]
-        super().__exit__(kind, *details)
-        return kind is _Reached
-
-    def _pyro_post_sample(self, msg: Any) -> None:
-        self.waiting.discard(msg["name"])
-        if not self.waiting:
-            raise _Reached
 
 
 def _like(example: Any, value: Any) -> Any:
