@@ -23,7 +23,8 @@ def fitting() -> Iterator[None]:
     """This thread's turn, with gradients and full precision whatever the caller has switched on."""
     with TURN, torch.inference_mode(False), torch.enable_grad(), ExitStack() as precision:
         # Autocast would keep its casts of the first step's weights for the whole run.
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+        devices = filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu"))
+        for device in filter(torch.is_autocast_enabled, devices):
             precision.enter_context(torch.autocast(device, enabled=False))
         yield
 

@@ -281,6 +281,17 @@ def test_sorted_rows_pass_in_a_program_that_needs_all_of_them_and_in_an_estimato
     assert ranked.table.equals(turned.table)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+def test_rows_that_differ_only_in_their_covariates_may_come_in_any_order_and_form():
+    x, dose = (torch.rand(60, 2) < 0.5).float(), np.linspace(0, 1, 60)
+    model = pf.FPAutoencoder(max_steps=1, random_state=0).fit(x, covariates=dose)
+    first, second = (
+        pf.diagnose(model, rows, covariates={0: given}, num_samples=30).table
+        for rows, given in ((x, dose), (x.flip(0).to_sparse_csr(), dose[::-1]))
+    )
+    assert first.equals(second)
+
+
 def test_few_or_dependent_rows_pass_nothing_but_can_fail():
     x = torch.randn(8)
     report = pf.diagnose(observing(normal), x, normal(x).sample(), parallel=True)

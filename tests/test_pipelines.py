@@ -74,6 +74,7 @@ def test_transform_input_gives_the_fit_on_rows_scaled_by_hand(estimator, routing
         2000 + 100 * TIME + NOISE,
         np.where(NOISE > 1, np.nan, 1000 + NOISE),
         np.c_[1000 + NOISE[:, 0], NOISE[:, 1:] > 0],
+        np.c_[5e4 + 1e4 * NOISE[:, 0], NOISE[:, 1:], NOISE[::-1]],
     ],
     ids=[
         "usual",
@@ -87,6 +88,7 @@ def test_transform_input_gives_the_fit_on_rows_scaled_by_hand(estimator, routing
         "trend",
         "gaps",
         "flags",
+        "one of many",
     ],
 )
 def test_unscaled_rows_are_told_from_scaled_ones(scaler, raw):
@@ -129,6 +131,7 @@ SERIES = {
     "wider": NOISE * np.where(TIME >= 1, 4, 1),
     "narrower": NOISE * np.where(TIME >= 1, 0.2, 1),
     "one column jumps": NOISE + [1e6, 0, 0] * (TIME >= 1),
+    "plateau": np.where(TIME < 0.95, np.sin(9 * TIME), 0.3) + 1e-4 * NOISE,
     "heavy tails": NOISE[:, :1] / NOISE[:, 1:2],
     "dates and new categories": pd.DataFrame(
         {"day": pd.date_range("2020", periods=300), "era": np.where(TIME[:, 0] < 1, "old", "new")}
@@ -140,6 +143,13 @@ SERIES = {
 @pytest.mark.parametrize("latest", [slice(240, 243), slice(240, 300), slice(260, 280)])
 def test_the_latest_rows_of_a_series_and_shifted_rows_pass(name, latest):
     check_like_training(SERIES[name][:240], SERIES[name][latest])
+
+
+@pytest.mark.parametrize("name", ["trends", "walks", "season", "plateau"])
+@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
+def test_the_latest_rows_of_a_scaled_series_pass(name, scaler):
+    scaled = scaler().fit(SERIES[name][:240]).transform(SERIES[name])
+    check_like_training(scaled[:240], scaled[240:])
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

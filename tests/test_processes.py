@@ -173,6 +173,18 @@ def test_particles_side_by_side_give_the_loss_of_particles_in_turn(build, elbo, 
             assert_mean(torch.tensor(draws), expected)
 
 
+def test_tracking_dependencies_loses_no_gradient(build):
+    (program, data), found = build(free_bits=0), []
+    for elbo in Trace_ELBO(), TraceGraph_ELBO():
+        program.zero_grad()
+        torch.manual_seed(0)
+        elbo.loss_and_grads(program.model, program.guide, *data)
+        found.append(
+            {n: p.grad.clone() for n, p in program.named_parameters() if p.grad is not None}
+        )
+    torch.testing.assert_close(*found)
+
+
 def test_the_encoder_runs_once_a_step_on_one_batch_dimension(build):
     (program, data), shapes = build(), []
     process_of(program).encoder.register_forward_hook(lambda _, x, __: shapes.append(x[0].shape))

@@ -242,6 +242,17 @@ def test_predicting_in_the_middle_of_another_threads_step_changes_neither(estima
     assert list(pyro.get_param_store()) == ["loc"]
 
 
+def test_an_export_waits_for_a_fit_in_another_thread():
+    model = fitted(pf.FlowDensity)
+    with ThreadPoolExecutor(1) as thread:
+        with forked(0):
+            export, state = thread.submit(pf.to_arviz, model, NUMBERS), torch.get_rng_state()
+            with pytest.raises(TimeoutError):
+                export.result(3)
+            assert torch.equal(torch.get_rng_state(), state)
+        assert "predictions" in export.result()
+
+
 def test_an_estimator_answers_as_before_until_its_refit_is_done(monkeypatch):
     model, found, step = fitted(pf.FNPRegressor), [], Weights.step
     expected, new = model.predict(TABLE).tolist(), (NUMBERS, NUMBERS[:, 0])

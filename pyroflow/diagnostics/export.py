@@ -15,6 +15,7 @@ from pyroflow.diagnostics.subject import Subject
 from pyroflow.diagnostics.subjects import subject_of
 from pyroflow.inference.predictive import Sites
 from pyroflow.inference.readings import ROW, Site
+from pyroflow.modes import TURN
 
 GROUPS = {
     "posterior",
@@ -59,7 +60,8 @@ def to_arviz(
             or an autoencoder's ``covariates`` and ``exposure``.
     """
     subject = subject_of(fitted, X, y, options)
-    groups = subject.groups(GROUPS, num_samples)
+    with TURN:  # its draws would change a seeded fit in another thread
+        groups = subject.groups(GROUPS, num_samples)
     if not groups.get("posterior"):  # ArviZ's summaries need one, which for this model is a point
         groups["posterior"] = {
             f"{name}_mean": _mean(site) for name, site in _targets(groups).items()

@@ -32,13 +32,17 @@ class EstimatorSubject(Subject):
         self.options.pop("parallel", None)
         if unknown := self.options.keys() - {*self.takes}:
             raise TypeError(f"A {type(self.fitted).__name__} takes no {sorted(unknown)}.")
+        self.X, self.y = as_plain(self.X), as_plain(self.y)
         self.rows = np.shape(self.X)[0]
         if self.y is not None:
             check_rows(self.y, self.rows)
 
     def some(self, most: int) -> Subject:
-        keys = _keys(self.X) + (0 if self.y is None else 3 * _keys(self.y))
-        index = by_content(keys, most)
+        given = self.X, self.y, *(self.options[name] for name in sorted(self.options))
+        tables = (part for t in given for part in (t.values() if isinstance(t, dict) else [t]))
+        by_row = [table for table in tables if np.shape(table)[:1] == (self.rows,)]
+        keys = sum((2 * place + 1) * _keys(table) for place, table in enumerate(by_row))
+        index = by_content(np.asarray(keys), most)
         options = {name: _rows(value, index, self.rows) for name, value in self.options.items()}
         parts = (_rows(part, index, self.rows) for part in (self.X, self.y))
         return type(self)(self.fitted, next(parts), next(parts), options)
@@ -234,4 +238,4 @@ def _rows(value: Any, index: np.ndarray, rows: int) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [value[i] for i in index]
-    return take(value.tocsr() if sparse.issparse(value) else value, index)
+    return take(value.tocsr() if sparse.issparse(value) else as_plain(value), index)

@@ -25,38 +25,54 @@ _REMEDY = (
 
 
 def check_like_training(X: Any, X_val: Any) -> None:
-    """Refuse ``X_val`` if a third of its columns are in other units, and fewer are like X's."""
+    """Refuse ``X_val`` if it is in other units where X is scaled, or in a third of the columns."""
     if X_val is None:
         return
-    unlike, alike, judged = [], 0, 0
+    unlike, alike, judged, unscaled = [], 0, 0, []
     for name, training, validation in _numeric_columns(X, X_val):
         training, validation = (values[np.isfinite(values)] for values in (training, validation))
         if len(training) < MIN_TRAINING_VALUES or len(np.unique(training)) < 3:
             continue  # a flag has no units
         if len(np.unique(validation)) >= MIN_VALIDATION_VALUES:
             judged += 1
-            if _in_other_units(training, validation):
+            if _is_far(training, validation) or _is_shrunk(training, validation):
                 unlike.append(f"{name} from {_span(validation)}, against {_span(training)} in X")
+                unscaled += unlike[-1:] if _is_scaled(training) else []
             else:
                 alike += _is_alike(training, validation)
-    if len(unlike) > alike and 3 * len(unlike) >= judged:
-        raise ValueError(f"X_val is wholly unlike the training rows: it has {unlike[0]}. {_REMEDY}")
+    if unscaled or (len(unlike) > alike and 3 * len(unlike) >= judged):
+        found = (unscaled or unlike)[0]
+        raise ValueError(f"X_val is wholly unlike the training rows: it has {found}. {_REMEDY}")
 
 
-def _in_other_units(training: np.ndarray, validation: np.ndarray) -> bool:
-    """Far outside the training values, far wider on both sides, or shrunk to a speck."""
+def _is_scaled(training: np.ndarray) -> bool:
+    """Whether these are the output of one of scikit-learn's scalers, fitted to just these rows."""
+    first, third = np.quantile(training, [0.25, 0.75])
+    spreads = training.std(), third - first, np.abs(training).max()
+    return bool(np.isclose(spreads, 1, rtol=1e-5).any())
+
+
+def _is_far(training: np.ndarray, validation: np.ndarray) -> bool:
+    """Far outside the training values, or far wider on both sides."""
     low, high = training.min(), training.max()
     values = np.unique(validation)  # or a heap at 0 would hide the rest
     outside = np.maximum(low - values, values - high)
     if np.quantile(outside, 0.25) > FAR * (high - low):
         return True
-    first, middle, third = np.quantile(values, [0.25, 0.5, 0.75])
-    if first < low and third > high:
-        return bool(third - first > FAR * (high - low))
-    count = min(len(validation), len(training) // 2)
-    nearest = training[np.argpartition(np.abs(training - middle), count)[:count]]
-    levels_off = 0 <= outside.min() <= np.ptp(nearest)  # a trend, just past the edge
-    return bool(NARROW * np.ptp(values) < np.ptp(nearest) and not levels_off)
+    first, third = np.quantile(values, [0.25, 0.75])
+    return bool(first < low and third > high and third - first > FAR * (high - low))
+
+
+def _is_shrunk(training: np.ndarray, validation: np.ndarray) -> bool:
+    """Shrunk to a speck among scaled values, and not because a series has come to rest there."""
+    values = np.unique(validation)
+    middle, count = np.median(values), min(len(validation), len(training) // 2)
+    around = np.ptp(training[np.argpartition(np.abs(training - middle), count)[:count]])
+    outside = np.maximum(training.min() - values, values - training.max())
+    levels_off = 0 <= outside.min() <= around  # a trend, just past the edge
+    goes_on = np.abs(training[-3:] - middle).max() < around / NARROW
+    speck = NARROW * np.ptp(values) < around
+    return bool(speck and not (levels_off or goes_on) and _is_scaled(training))
 
 
 def _is_alike(training: np.ndarray, validation: np.ndarray) -> bool:

@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from pyroflow.rows import blocks, collect, spare
 
 _BLOCK_ENTRIES = 2**18  # small enough to stay in the cache
 _WEAKEST_EDGE = 1e-20  # below it, the gradient of an edge's logarithm would overflow
 _CLOSEST = 1e-6  # minus the log probability of an edge between two points that coincide
+
+
+# A custom backward gets no gradient through a tensor subclass, such as TraceGraph_ELBO's. This
+# lets the subclass unwrap the arguments first.
+_on_plain_tensors = wrap_torch_function(lambda *arguments: arguments)
 
 
 def ordering(u: Tensor) -> Tensor:
@@ -70,6 +76,7 @@ def hard_edges_(log_p: Tensor, uniform: Tensor) -> Tensor:
     return log_p.gt_(uniform.log())
 
 
+@_on_plain_tensors
 def relaxed_edges(
     u: Tensor, u_reference: Tensor | None, bandwidth: Tensor, noise: Tensor, temperature: float
 ) -> Tensor:
@@ -140,6 +147,7 @@ def log_edges(edges: Tensor) -> Tensor:
     return edges.clamp(min=_WEAKEST_EDGE).log().masked_fill(edges < _WEAKEST_EDGE, -math.inf)
 
 
+@_on_plain_tensors
 def pairwise_normal_log_prob(z: Tensor, loc: Tensor, log_scale: Tensor) -> Tensor:
     """Each z ``(..., Z)`` under each of R diagonal Normals ``(R, Z)``: ``(..., R)``."""
     squares = _WeightedSquares.apply(z.reshape(-1, z.shape[-1]), loc, (-2 * log_scale).exp())
