@@ -52,7 +52,7 @@ def summary(scores, ours=None, **more):
 
 
 def design_of(model):
-    return autoencoding.Design(model.codec_.schema(), model.image_shape_, "bernoulli")
+    return autoencoding.Design(model.codec_.layout(), model.image_shape_, "bernoulli")
 
 
 def against_peers(sets, name, seed):

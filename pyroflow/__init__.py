@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     )
     from pyroflow.diagnostics.plots import plot_images, plot_parents
     from pyroflow.diagnostics.report import Report, compare, diagnose
+    from pyroflow.diagnostics.scorers import crps_scorer, log_scorer
     from pyroflow.diagnostics.simulations import simulation_calibration
     from pyroflow.estimators import (
         FlowDensity,
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
         FNPRegressor,
         FPAutoencoder,
     )
-    from pyroflow.saving.files import load, save
+    from pyroflow.saving.files import load, save, upgrade
 
 __all__ = [
     "FNP",
@@ -86,11 +87,13 @@ __all__ = [
     "alone",
     "amortize",
     "compare",
+    "crps_scorer",
     "diagnose",
     "distill",
     "fit",
     "load",
     "log_likelihood",
+    "log_scorer",
     "matching",
     "nn",
     "plot_dag",
@@ -108,11 +111,12 @@ __all__ = [
     "simulation_calibration",
     "split_reference",
     "to_arviz",
+    "upgrade",
 ]
 
 # These load on first use, since scikit-learn, ArviZ and matplotlib are slow to import.
 _LAZY = {
-    "saving.files": ("load", "save"),
+    "saving.files": ("load", "save", "upgrade"),
     "estimators": (
         "FlowDensity",
         "FlowRegressor",
@@ -122,6 +126,7 @@ _LAZY = {
     ),
     "diagnostics.export": ("to_arviz",),
     "diagnostics.report": ("Report", "compare", "diagnose"),
+    "diagnostics.scorers": ("crps_scorer", "log_scorer"),
     "diagnostics.simulations": ("simulation_calibration",),
     "diagnostics.plots": ("plot_images", "plot_parents"),
     "diagnostics.model_plots": ("plot_dag", "plot_embedding", "plot_history", "plot_regression"),

@@ -13,7 +13,8 @@ from scipy import sparse
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pyroflow as pf
-from pyroflow.nn.table import Entries, Schema
+from pyroflow.nn.support import Support
+from pyroflow.nn.table import Entries, RowLayout
 
 CENTRES = np.array([[0.0, 0.0, 0.0], [4.0, 4.0, 0.0], [0.0, 4.0, 4.0]])
 
@@ -102,9 +103,11 @@ def test_the_probabilities_of_all_discrete_rows_sum_to_one():
 
 @pytest.mark.parametrize("heavy", [False, True])
 @pytest.mark.parametrize("step", [0.0, 0.25])
-def test_a_bounded_number_is_normalised_and_sampled_accordingly(step, heavy):
-    schema = Schema(*(torch.tensor([v]) for v in (step, -1.0, 6.0, heavy)), 0, [])
-    entries, width = Entries(schema, torch.tensor([0.7, 0.3])), step or 0.002
+@pytest.mark.parametrize("shape", [{}, {"floor": -1.2, "ceiling": 6.2, "softness": 0.5}])
+def test_a_bounded_number_is_normalised_and_sampled_accordingly(step, heavy, shape):
+    support = Support.stack([Support(step, low=-1, high=6, **shape)])
+    layout = RowLayout(support, torch.tensor([heavy]), 0, []).float()
+    entries, width = Entries(layout, torch.tensor([0.7, 0.3])), step or 0.002
     grid = torch.linspace(-1, 6, round(7 / width) + 1)
     mass = entries.log_prob(grid[:, None])[:, 0].exp() * width
     if not step:
@@ -157,9 +160,10 @@ def test_imputing_changes_nothing_but_the_gaps():
         }
     )
     holed = table[:4].assign(extra="kept", city=None)
-    holed.loc[0, "lab"], holed.loc[1, "age"] = "<5", None
-    filled = quick(table).impute(holed)
-    assert filled.city.isin(["Paris", "Rome"]).all()
+    holed.loc[0, "lab"], holed.loc[1, "age"] = " 5", None
+    with pytest.warns(UserWarning, match=r"\['id'\] of X are ignored"):
+        filled = quick(table).impute(holed)
+    assert filled.city.isin(table.city).all()
     assert filled.age.dtype == "Int64"
     assert not filled.age.hasnans
     filled.loc[1, "age"] = None
@@ -172,8 +176,10 @@ def test_impossible_values_score_below_all_real_ones_and_sentinels_stay_finite()
     X = np.stack([spent, rng.choice([0, 100], 200), rng.integers(20, 70, 200)], 1)
     model = quick(X, steps=20)
     strange = np.array([[-1, 0, 40], [4e5, -49, 40], [4e5, 30, 40], [4e5, 0, 999999999]])
-    assert -np.inf < model.score_samples(strange).min()
-    assert model.score_samples(strange).max() < np.quantile(model.score_samples(X), 0.02)
+    with pytest.warns(UserWarning, match="Column 0 of X holds -1, .* 3 rows"):
+        scores = model.score_samples(strange)
+    assert -np.inf < scores.min()
+    assert scores.max() < np.quantile(model.score_samples(X), 0.02)
     assert np.isfinite(model.impute([[np.nan, 0, 999999999]]).astype(float)).all()
 
 
@@ -191,20 +197,22 @@ def test_a_density_in_one_dimension_integrates_to_one():
     )
 
 
-def test_neither_gaps_nor_later_row_numbers_are_novel():
+def test_neither_gaps_nor_later_identifiers_are_novel():
     rng = np.random.default_rng(0)
     X = np.c_[np.arange(260), rng.normal(size=(260, 1)) + 0.1 * rng.normal(size=(260, 8))]
-    model, later = quick(X[:200], steps=100), X[200:] + 1000 * np.eye(9)[0]
-    later[::2, 1:7] = np.nan
+    X = pd.DataFrame(X, columns=["id", *"abcdefgh"])
+    with pytest.warns(UserWarning, match="identifiers"):
+        model, later = quick(X[:200], steps=100), X[200:] + 1000 * np.eye(9)[0]
+    later.iloc[::2, 1:7] = np.nan
     assert (model.novelty(later) > 4).mean() < 0.1
 
 
 def test_counts_follow_their_exposure_and_covariates():
     rng = np.random.default_rng(0)
-    treated, exposure = rng.choice(["yes", "no"], 400), rng.uniform(100, 1000, 400)
-    X = rng.poisson(exposure[:, None] * np.where(treated == "yes", 0.1, 0.02)[:, None], (400, 3))
+    treated, exposure = rng.choice(["drug", "placebo"], 400), rng.uniform(100, 1000, 400)
+    X = rng.poisson(exposure[:, None] * np.where(treated == "drug", 0.1, 0.02)[:, None], (400, 3))
     model = quick(X, "counts", steps=200, covariates=treated, exposure=exposure)
-    for value, rate in ("yes", 0.1), ("no", 0.02):
+    for value, rate in ("drug", 0.1), ("placebo", 0.02):
         mean = model.sample(500, covariates=value, exposure=5000).mean()
         assert mean == pytest.approx(5000 * rate, rel=0.25)
     with pytest.raises(ValueError, match="with covariates"):

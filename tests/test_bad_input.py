@@ -397,7 +397,7 @@ AWKWARD = {
     "one name twice": (pd.DataFrame(X, columns=["a", "a", "b"]), Y),
 }
 # For each of ESTIMATORS in turn: the words of its ValueError, or what holds beside finite scores.
-NO_DENSITY = r"Columns \['string', 'category', 'date'\] of X are not numbers"
+NO_DENSITY = r"Columns \['string', 'category'\] of X are not numbers"
 OUTCOMES = {
     "pandas types": [*[is_finite] * 3, NO_DENSITY, is_finite],
     "constant target": [predicts_y, "y has one class", predicts_y, ignores_y, ignores_y],

@@ -7,14 +7,11 @@ import pytest
 import torch
 from scipy import stats
 from sklearn.base import clone
-from sklearn.compose import ColumnTransformer
-from sklearn.impute import SimpleImputer
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import StandardScaler
 
 import pyroflow as pf
-from pyroflow.estimators.tables import TableEncoder
 
 
 @pytest.fixture
@@ -136,7 +133,8 @@ def test_tables_as_they_come(rng):
         + (table["level"] == 1)
         + 0.1 * rng.normal(size=300)
     )
-    model = quick(pf.FlowRegressor).fit(table, y, groups=np.arange(300) // 10)
+    with pytest.warns(UserWarning, match=r"\['id'\] of X are ignored"):
+        model = quick(pf.FlowRegressor).fit(table, y, groups=np.arange(300) // 10)
     expected = model.predict(table[:20])
     assert np.allclose(expected, y[:20], atol=0.4)
     assert np.array_equal(
@@ -221,15 +219,3 @@ def test_numbers_and_dates_in_disguise_stay_numbers(rng):
     numbered, targets = pd.DataFrame({0: y, 1: y % 7}), pd.DataFrame({"a": y, "b": y % 7})
     model = quick(pf.FlowRegressor, steps=1).fit(numbered, targets)
     assert model.score(numbered[[1, 0]][:9], targets[["b", "a"]][:9]) > 0.999
-
-
-def test_a_table_encoder_pickled_by_the_first_release_still_converts():
-    table = pd.DataFrame({0: ["a", "a", "b"], 1: [1.0, np.nan, 3.0]})
-    steps = [
-        ("numbers", SimpleImputer(strategy="median", add_indicator=True), [False, True]),
-        ("categories", OneHotEncoder(min_frequency=1, sparse_output=False), [True, False]),
-    ]
-    old = TableEncoder.__new__(TableEncoder)
-    old.__dict__.update(numeric=[False, True], columns=ColumnTransformer(steps).fit(table))
-    converted = pickle.loads(pickle.dumps(old)).transform(table)
-    assert converted.tolist() == [[1, 0, 1, 0], [2, 1, 1, 0], [3, 0, 0, 1]]

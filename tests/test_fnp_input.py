@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pyroflow as pf
-from pyroflow.estimators import inputs
+from pyroflow.estimators import features
 from pyroflow.inference import defaults
 
 RNG = np.random.default_rng(0)
@@ -69,11 +69,12 @@ SAME = {
     "scales": lambda X: X * [1e-9, 1, 1e9] + [0, 1e9, 0],
     "constant": lambda X: np.c_[X, np.full(len(X), 7.0)],
     "empty column": lambda X: np.c_[X, np.full(len(X), np.nan)],
-    "row number": lambda X: np.c_[np.arange(len(X)) + 10**9, X],
+    "row number": lambda X: pd.DataFrame(X, columns=list("abc")).reset_index(),
     "text id": lambda X: pd.DataFrame(X, columns=list("abc")).assign(id=[*map(hex, range(160))]),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Columns .* are ignored as identifiers")
 @pytest.mark.parametrize("kind", SAME)
 def test_the_same_data_in_another_form_give_the_same_answers(kind, clean):
     table = SAME[kind](X)
@@ -95,7 +96,7 @@ def test_rows_of_no_weight_are_as_if_absent(clean):
 def test_conversion_batch_by_batch_changes_nothing(monkeypatch):
     bits = (RNG.random((120, 300)) < 0.05).astype(np.uint8)
     expected = fitted(bits.astype(float), Y[:120]).predict(bits)
-    monkeypatch.setattr(inputs, "MAX_HELD_ENTRIES", 0)
+    monkeypatch.setattr(features, "MAX_HELD_ENTRIES", 0)
     assert np.allclose(fitted(sparse.csr_array(bits), Y[:120]).predict(bits), expected)
 
 
@@ -188,9 +189,10 @@ def test_numbers_and_dates_written_as_text_are_read(clean):
     )
 
 
-def test_a_date_that_says_nothing_does_not_make_later_rows_strange(clean):
+def test_a_date_that_is_to_be_ignored_does_not_make_later_rows_strange(clean):
     table = pd.DataFrame(X, columns=list("abc"))
-    model = fitted(table.assign(day=pd.date_range("2020-01-01", periods=160)))
+    model = pf.FNPRegressor(kinds={"day": "ignore"}, max_steps=10, random_state=0)
+    model.fit(table.assign(day=pd.date_range("2020-01-01", periods=160)), Y)
     later = table.assign(day=pd.Timestamp("2031-01-01"))
     assert np.allclose(model.predict(later, return_std=True), clean, atol=2e-3)
 
@@ -207,6 +209,7 @@ def test_many_categories_keep_their_own_effects():
     assert fitted(table, y, 60, X_val=table[:100], y_val=effects).score(table, y) > 0.9
 
 
+@pytest.mark.filterwarnings("ignore:Column 'level' of X has categories that training never")
 def test_an_unseen_category_could_be_like_any_other():
     level = np.arange(160) % 4
     table = pd.DataFrame({"x": X[:, 0], "level": np.array(list("abcd"))[level]})
@@ -239,7 +242,8 @@ def test_weight_on_a_handful_of_rows_is_refused():
 
 
 def test_a_sparse_matrix_with_a_gap_is_never_dense_as_a_whole(monkeypatch):
-    monkeypatch.setattr("pyroflow.estimators.inputs.BLOCK_ENTRIES", 600)
+    monkeypatch.setattr("pyroflow.estimators.features.BLOCK_ENTRIES", 600)
+    monkeypatch.setattr("pyroflow.tables.schema.BLOCK_ENTRIES", 600)
     X, sizes, toarray = (
         sparse.random(3000, 3, 0.5, "lil", random_state=0),
         [],
@@ -251,4 +255,4 @@ def test_a_sparse_matrix_with_a_gap_is_never_dense_as_a_whole(monkeypatch):
     )
     model = pf.FNPRegressor(max_steps=1).fit(X.tocsr(), np.arange(3000.0))
     assert max(sizes) < 300
-    assert model.inputs_.table.flagged.tolist() == [False, True, False]
+    assert model.schema_.gaps.tolist() == [0, 1, 0, 0]

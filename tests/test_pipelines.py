@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,6 @@ from sklearn.preprocessing import MinMaxScaler, OrdinalEncoder, RobustScaler, St
 
 import pyroflow as pf
 from pyroflow.estimators import splits
-from pyroflow.estimators.validation import check_like_training
 
 ESTIMATORS = pf.FNPRegressor, pf.FNPClassifier, pf.FlowRegressor, pf.FlowDensity, pf.FPAutoencoder
 FEW = {"max_steps": 1, "random_state": 0}
@@ -28,6 +28,13 @@ TIME = np.arange(300.0)[:, None] / 240
 def routing():
     with sklearn.config_context(enable_metadata_routing=True):
         yield
+
+
+def check_like_training(X, X_val):
+    """As ``fit`` does, with no training."""
+    matrix = (model := pf.FNPRegressor())._learn_table(X)
+    model.inputs_ = SimpleNamespace(shape=matrix.shape[1:])
+    model._read_validation(X_val, matrix)
 
 
 def task(estimator, X):
@@ -139,6 +146,7 @@ SERIES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Column 'era' of X has categories that training never")
 @pytest.mark.parametrize("name", SERIES)
 @pytest.mark.parametrize("latest", [slice(240, 243), slice(240, 300), slice(260, 280)])
 def test_the_latest_rows_of_a_series_and_shifted_rows_pass(name, latest):

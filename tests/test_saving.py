@@ -173,11 +173,11 @@ def test_a_state_dict_restores_a_program_whose_references_have_changed():
     ids=repr,
 )
 def test_odd_column_names_and_a_random_state_survive(names, path):
-    X = pd.DataFrame(NUMBERS, columns=names)
+    X = pd.DataFrame(NUMBERS, columns=pd.Index(names, object))
     model = pf.FlowDensity(max_steps=1, random_state=np.random.RandomState(3)).fit(X)
     loaded = reloaded(model, path)
-    assert loaded.columns_ == names
-    assert np.array_equal(loaded.score_samples(X[names[::-1]]), model.score_samples(X))
+    assert list(loaded.schema_.index) == names
+    assert np.array_equal(loaded.score_samples(X.iloc[:, ::-1]), model.score_samples(X))
     assert np.array_equal(loaded.sample(2), model.sample(2))
 
 

@@ -11,28 +11,36 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from torch import Tensor
 
-from pyroflow.diagnostics.subject import WEIGHED_ROWS, Subject, among, by_content, moments_of
+from pyroflow.diagnostics.subject import (
+    WEIGHED_ROWS,
+    Masses,
+    Subject,
+    among,
+    by_content,
+    moments_of,
+)
 from pyroflow.estimators.base import check_rows
-from pyroflow.estimators.inputs import take
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.inference.predictive import Sites, check_entries
 from pyroflow.inference.readings import ROW, Site, is_angle
 from pyroflow.modes import predicting
+from pyroflow.nn.support import Support
 from pyroflow.processes.process import Connectivity
 from pyroflow.processes.residual.forecast import Forecast
-from pyroflow.rows import as_plain, row_keys, take_rows
+from pyroflow.rows import row_keys, take_rows
+from pyroflow.tables.frames import as_pandas, take
 
 
 class EstimatorSubject(Subject):
     takes: tuple[str, ...] = ()
     checked_groups: Collection[str] = ("predictions",)
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, fitted: Any, X: Any, y: Any, options: dict[str, Any]) -> None:
+        super().__init__(fitted, as_pandas(X), as_pandas(y), options)
         self.options.pop("parallel", None)
         if unknown := self.options.keys() - {*self.takes}:
             raise TypeError(f"A {type(self.fitted).__name__} takes no {sorted(unknown)}.")
-        self.X, self.y = as_plain(self.X), as_plain(self.y)
+        self.options = {name: as_pandas(value) for name, value in self.options.items()}
         self.rows = np.shape(self.X)[0]
         if self.y is not None:
             check_rows(self.y, self.rows)
@@ -48,10 +56,12 @@ class EstimatorSubject(Subject):
         return type(self)(self.fitted, next(parts), next(parts), options)
 
     def labels(self) -> dict[str, Any]:
-        is_named = isinstance(self.X, pd.DataFrame) and not hasattr(self.fitted, "predict")
-        columns = self.fitted.columns_ if is_named else getattr(self.fitted, "target_names_", None)
+        schema = self.fitted.schemas_["y" if hasattr(self.fitted, "predict") else "X"]
+        columns = [
+            c.name for c in schema.columns if c.support or isinstance(self, AutoencoderSubject)
+        ]
         return super().labels() | {
-            "column": columns,
+            "column": columns if schema.has_names else None,
             "class": getattr(self.fitted, "classes_", None),
         }
 
@@ -66,15 +76,28 @@ class EstimatorSubject(Subject):
     def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
         raise NotImplementedError
 
+    @cached_property
+    def _matrix(self) -> Any:
+        return self.fitted._read(self.X)
+
+    @cached_property
+    def _inputs(self) -> Tensor:
+        return self.fitted.inputs_(self._matrix[:])
+
 
 class Supervised(EstimatorSubject):
     def log_density(self, num_samples: int) -> np.ndarray:
         return self.fitted.log_prob(self.X, self.y)
 
+    def masses(self) -> Masses | None:
+        if is_classifier(self.fitted):
+            return Masses(True, True)
+        return _masses(self.fitted.support_, self.fitted._targets(self.y, self.rows))
+
     def _numbers(self, draws: np.ndarray) -> Site:
         observed = None
         if self.y is not None:
-            observed = self.fitted._target_matrix(self.y, self.rows).reshape(draws.shape[1:])
+            observed = self.fitted._targets(self.y, self.rows).numpy().reshape(draws.shape[1:])
         return Site(draws, [ROW, "column"][: draws.ndim - 1], observed)
 
 
@@ -97,10 +120,10 @@ class FNPSubject(Supervised):
                 return [outcome.probs, y]
             return [y.where(is_orphan[..., None], outcome.mean), y]
 
-        means, y = (part.swapaxes(0, 1) for part in fitted._summarise(self.X, draw))
+        means, y = (part.swapaxes(0, 1) for part in fitted._summarise(self._matrix, draw))
         if not of_classes:
-            site = self._numbers(fitted._values(y))
-            return {"f": Site(fitted._values(means), site.dims)}, {"y": site}
+            site = self._numbers(fitted._shaped(y))
+            return {"f": Site(fitted._shaped(means), site.dims)}, {"y": site}
         return {"p": Site(means, [ROW, "class"])}, {"y": self._labels(y)}
 
     def _labels(self, positions: np.ndarray) -> Site:
@@ -113,18 +136,15 @@ class FNPSubject(Supervised):
     def among_references(self) -> Tensor | None:
         return among(self._inputs, self.fitted.program_.reference.rows)
 
-    @cached_property
-    def _inputs(self) -> Tensor:
-        return self.fitted.inputs_(self.fitted._checked(self.X)).nan_to_num()
-
 
 class FlowRegressorSubject(Supervised):
     def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
-        noise, y = _flow_draws(self.fitted, count, self.rows, self.fitted._context(self.X))
-        return noise, {"y": self._numbers(self.fitted._shaped(y))}
+        latents, noise = _flow_noise(self.fitted, count, self.rows)
+        y = self.fitted._draws(self._matrix, noise, np.random.default_rng(_seed()))
+        return latents, {"y": self._numbers(y)}
 
     def flows(self) -> list[FlowDistribution]:
-        return [self.fitted.density_.given(self.fitted._context(self.X))]
+        return [self.fitted.density_.given(self._inputs)]
 
 
 class Unsupervised(EstimatorSubject):
@@ -139,10 +159,14 @@ class FlowDensitySubject(Unsupervised):
     def log_density(self, num_samples: int) -> np.ndarray:
         return self.fitted.score_samples(self.X)
 
+    def masses(self) -> Masses | None:
+        return _masses(self.fitted.support_, self.fitted._points(self._matrix).flatten(1))
+
     def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
-        observed = self.fitted._points(self.X).numpy()
-        noise, x = _flow_draws(self.fitted, count, self.rows, None)
-        return noise, {"x": self._site(x.numpy(), observed, is_angle(self.fitted.density_))}
+        observed = self.fitted._points(self._matrix).numpy()
+        latents, noise = _flow_noise(self.fitted, count, self.rows)
+        x = self.fitted._values(noise)
+        return latents, {"x": self._site(x.numpy(), observed, is_angle(self.fitted.density_))}
 
     def flows(self) -> list[FlowDistribution]:
         return [self.fitted.density_.given(None)]
@@ -155,6 +179,14 @@ class AutoencoderSubject(Unsupervised):
     def log_density(self, num_samples: int) -> np.ndarray:
         return self.fitted.score_samples(self.X, num_samples, **self.options)
 
+    def masses(self) -> Masses | None:
+        if (likelihood := self.fitted.likelihood) != "auto":
+            return Masses(*[likelihood in ("bernoulli", "counts")] * 2)
+        schema = self.fitted.schemas_["X"]
+        if not any(column.support for column in schema.columns):
+            return Masses(True, True)
+        return _masses(schema.support, schema.supported(self._given.matrix))
+
     @torch.no_grad()
     def groups(self, names: Collection[str], num_samples: int) -> dict[str, Sites]:
         vae, (observed, rows) = self.fitted.program_, self._given
@@ -163,7 +195,7 @@ class AutoencoderSubject(Unsupervised):
             observed = self.fitted._observed(rows, self.fitted._posterior())[0].x.numpy()
 
         def drawn(distributions: Any) -> Sites:
-            each = [self.fitted.codec_.to_matrix(d.sample(), on_grid=True) for d in distributions]
+            each = [self.fitted.codec_.to_matrix(d.sample(), drawn=True) for d in distributions]
             return {"x": self._site(np.stack(each), observed)}
 
         codes = vae.codes(rows)
@@ -207,12 +239,17 @@ class AutoencoderSubject(Unsupervised):
         return given._replace(rows=self.fitted.program_.conform(*given.rows))
 
 
-def _flow_draws(fitted: Any, count: int, rows: int, context: Tensor | None) -> tuple[Sites, Tensor]:
+def _flow_noise(fitted: Any, count: int, rows: int) -> tuple[Sites, Tensor]:
     """A flow's only latent is the source point z, which decides the value."""
     check_entries(rows * fitted.density_.flow.space.size, count)
     noise = fitted._noise(count, (rows,), _seed())
     site = Site(noise.flatten(2).numpy(), [ROW, "z_dim_0"])
-    return {"z": site}, fitted._decode(noise, context)
+    return {"z": site}, noise
+
+
+def _masses(support: Support, values: Tensor) -> Masses:
+    surely = support.is_mass(values)
+    return Masses(surely.numpy(), (surely | (support.step > 0) | values.isnan()).numpy())
 
 
 def _seed() -> int:
@@ -224,7 +261,7 @@ def _keys(table: Any) -> np.ndarray:
     if sparse.issparse(table):
         table = table @ np.random.default_rng(0).random((table.shape[1], 1))
     if not isinstance(table, pd.DataFrame | pd.Series):
-        table = np.asarray(as_plain(table))
+        table = np.asarray(table)
         if table.dtype.kind in "biuf":
             return row_keys(torch.tensor(table.astype(np.float32))).numpy()
         table = pd.DataFrame(table)
@@ -236,6 +273,4 @@ def _rows(value: Any, index: np.ndarray, rows: int) -> Any:
         return {name: _rows(part, index, rows) for name, part in value.items()}
     if not np.ndim(value) or np.shape(value)[0] != rows:
         return value
-    if isinstance(value, list | tuple):
-        return [value[i] for i in index]
-    return take(value.tocsr() if sparse.issparse(value) else as_plain(value), index)
+    return take(value, index)

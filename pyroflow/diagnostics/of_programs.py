@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from pyroflow.diagnostics.chains import ChainProgram, own_groups
 from pyroflow.diagnostics.subject import (
     WEIGHED_ROWS,
+    Masses,
     Subject,
     among,
     by_content,
@@ -28,11 +29,13 @@ from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.process import Connectivity, ReferenceProcess
 from pyroflow.processes.residual.program import ResidualFNP
+from pyroflow.processes.residual.student import StudentMixture
 from pyroflow.rows import Rows, map_rows, take_rows
 from pyroflow.training.autoguides import with_training_plates
 from pyroflow.training.feeding import Batches
 from pyroflow.training.heldout import BLOCK_ROWS
 from pyroflow.training.programs import Program, arguments
+from pyroflow.training.sites import has_data
 
 
 class ProgramSubject(Subject):
@@ -86,6 +89,12 @@ class ProgramSubject(Subject):
     def log_density(self, num_samples: int) -> np.ndarray:
         scores, self.rise = self.held_out.log_likelihood(num_samples)
         return scores.cpu().double()[slice(None) if self.kept is None else self.kept].numpy()
+
+    def masses(self) -> Masses | None:
+        """Known if the data's families are stock ones, and all or none of them are discrete."""
+        sites = (site for site in self.held_out.layout.sites.values() if has_data(site))
+        discrete = {_is_discrete(innermost(site["fn"])) for site in sites}
+        return Masses(*[*discrete] * 2) if discrete in ({True}, {False}) else None
 
     def targets(self) -> Sites:
         return ProgramSubject.groups(self, {"predictions"}, 1).get("predictions", {})
@@ -143,6 +152,18 @@ class ProgramSubject(Subject):
         if isinstance(self.process, FPVAE):
             return Observations(*args, **kwargs).packed
         return args[0] if args else kwargs["x"]
+
+
+def _is_discrete(distribution: Any) -> bool | None:
+    """A user's own family, or one that wraps another, may have masses among its densities."""
+    if isinstance(distribution, FlowDistribution | StudentMixture):
+        return False
+    if not type(distribution).__module__.startswith(("torch.", "pyro.")):
+        return None
+    if distribution.support.is_discrete:
+        return True
+    parts = (part for name, part in vars(distribution).items() if not name.startswith("_"))
+    return None if any(hasattr(part, "log_prob") for part in parts) else False
 
 
 class ChainSubject(ProgramSubject):

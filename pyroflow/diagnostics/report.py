@@ -1,5 +1,6 @@
 """Whether a fit can be trusted, and which of several is best."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from pyroflow.diagnostics.arviz_versions import dataset
 from pyroflow.diagnostics.checks import Check
 from pyroflow.diagnostics.export import as_arviz
 from pyroflow.diagnostics.forecasts import MIN_ROWS, check_forecasts
+from pyroflow.diagnostics.subject import Masses
 from pyroflow.diagnostics.subjects import scored_subject
 from pyroflow.inference.likelihood import warn_if_rising
 from pyroflow.modes import forked
@@ -129,6 +131,8 @@ def compare(
 ) -> pd.DataFrame:
     """Rank models by their mean log density on held-out rows.
 
+    It refuses if it can tell that one gives a value a probability where another gives a density.
+
     Args:
         models: By name, anything that :func:`diagnose` takes, or an array of each row's log density
             under some other model.
@@ -145,7 +149,7 @@ def compare(
     """
     check_count("num_samples", num_samples)
     _check_guides_apart(models)
-    scores = {}
+    scores, masses = {}, {}
     for name, model in models.items():
         if hasattr(model, "__array__"):
             scores[name] = _given_scores(name, model, X)
@@ -153,12 +157,14 @@ def compare(
         with forked(0):
             subject = scored_subject(model, X, y, options)
             scores[name] = subject.log_density(num_samples)
+            masses[name] = subject.masses()
         warn_if_rising(f"The scores of {name!r}", subject.rise, num_samples)
     shapes = {name: values.shape for name, values in scores.items()}
     if len(set(shapes.values())) != 1 or any(v.ndim != 1 or len(v) < 2 for v in scores.values()):
         raise ValueError(f"The log densities have shapes {shapes}. Pass the same 2 or more rows.")
     if broken := [name for name, values in scores.items() if np.isnan(values).any()]:
         raise ValueError(f"The log densities of {broken} hold NaN. Drop those rows for all models.")
+    _check_same_masses({name: found for name, found in masses.items() if found is not None})
     order = sorted(scores, key=lambda name: -scores[name].mean())
     rows = [
         (*checks.mean_and_error(scores[n]), *checks.mean_and_error(scores[n] - scores[order[0]]))
@@ -173,6 +179,17 @@ def _given_scores(name: str, scores: Any, X: Any) -> np.ndarray:
     if indexed and scores.index.is_unique and set(scores.index) == set(X.index):
         scores = scores.loc[X.index]
     return np.asarray(scores.detach() if isinstance(scores, torch.Tensor) else scores, np.float64)
+
+
+def _check_same_masses(masses: Mapping[str, Masses]) -> None:
+    for (first, ours), (second, theirs) in itertools.permutations(masses.items(), 2):
+        shapes = {np.shape(ours.surely), np.shape(theirs.possibly)} - {()}
+        if len(shapes) < 2 and np.any(ours.surely & np.logical_not(theirs.possibly)):
+            raise ValueError(
+                f"{first!r} has point masses at values where {second!r} has a density, so their "
+                "scores are in different units. Fit both with the same target=, or compare them "
+                "by pf.crps_scorer."
+            )
 
 
 def _check_guides_apart(models: Mapping[str, Any]) -> None:

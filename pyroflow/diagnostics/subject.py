@@ -1,7 +1,7 @@
 """What the diagnostics ask of a fitted model, whatever its kind."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,16 @@ from pyroflow.processes.process import Connectivity
 from pyroflow.rows import Rows, mostly_distinct, named_tensors, row_keys
 
 WEIGHED_ROWS = 100
+
+
+class Masses(NamedTuple):
+    """By row and column, or for all: where a score is that of a point mass, and where it may be.
+
+    On a fine grid a cell's probability over its width is as good as a density.
+    """
+
+    surely: Any
+    possibly: Any
 
 
 class Subject:
@@ -34,6 +44,10 @@ class Subject:
 
     def log_density(self, num_samples: int) -> np.ndarray:
         raise NotImplementedError
+
+    def masses(self) -> Masses | None:
+        """``None`` if there is no telling."""
+        return None
 
     def groups(self, names: Collection[str], num_samples: int) -> dict[str, Sites]:
         """Those of ArviZ's groups ``names`` that the model has."""

@@ -2,11 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy import stats
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, DensityMixin, TransformerMixin
@@ -17,7 +16,6 @@ from pyroflow.checks import check_count, check_size
 from pyroflow.estimators.base import MIN_ROWS, fit_method
 from pyroflow.estimators.conversion import ConvertsRows
 from pyroflow.estimators.splits import split_rows
-from pyroflow.estimators.validation import check_like_training
 from pyroflow.inference import autoencoding
 from pyroflow.modes import predicting, seeded
 from pyroflow.processes.conditionals import centre
@@ -25,6 +23,7 @@ from pyroflow.processes.observations import Observations, check_matching
 from pyroflow.processes.posterior import MEDIAN_DRAWS, Posterior
 from pyroflow.processes.reference import MAX_REFERENCES
 from pyroflow.rows import take_rows
+from pyroflow.tables.schema import Matrix
 
 CHOICES = {
     "likelihood": ("auto", "bernoulli", "normal", "counts", "flow"),
@@ -43,9 +42,10 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
 
     Args:
         likelihood: ``"auto"`` gives 0/1 columns a Bernoulli, text a categorical, and numbers a
-            logistic that respects their rounding and any pile-up at a bound. ``"bernoulli"`` reads
+            logistic that respects their bounds, grid and heaps. ``"bernoulli"`` reads
             values from 0 to 1 as probabilities. ``"counts"`` is negative binomial. ``"normal"``
             and ``"flow"`` are for continuous numbers.
+        kinds: By column, how to read it where the data leave that open: ``{"zip": "category"}``.
         prior: ``"flow"`` trains a flow as the prior of u.
         network: ``"conv"`` uses convolutions, for images.
         latent_size: The size of u and z together. The default is 3 more than the number of
@@ -57,6 +57,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         verbose: Whether to show a progress bar.
 
     Attributes:
+        schema_: How each column was read.
         program_: The fitted :class:`~pyroflow.FPVAE`, on standardised rows.
         references_: The references' positions in the X of ``fit`` or ``set_reference``.
         history_: The training curves.
@@ -66,6 +67,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         self,
         likelihood: str = "auto",
         *,
+        kinds: Mapping[Any, str] | None = None,
         prior: str = "normal",
         network: str = "dense",
         latent_size: int | None = None,
@@ -75,6 +77,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         verbose: bool = False,
     ) -> None:
         self.likelihood = likelihood
+        self.kinds = kinds
         self.prior = prior
         self.network = network
         self.latent_size = latent_size
@@ -101,9 +104,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         Stopping and calibration use ``X_val``; or else whole ``groups`` or random rows, which
         then join the references.
         """
-        design = self._learn(X, covariates, exposure)
-        check_like_training(X, X_val)
-        rows = self._given(X, covariates=covariates, exposure=exposure).rows
+        design, matrix = self._learn(X, covariates, exposure)
+        rows = self._converted(matrix, covariates, exposure).rows
         order = torch.randperm(len(rows.x))
         kept, held = split_rows(order, groups, given=X_val is not None)
         kept = kept[torch.randperm(len(kept))]
@@ -114,7 +116,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         held_out = take_rows(rows, held)
         if X_val is not None:
             check_matching((covariates_val, exposure_val), (covariates, exposure), "_val")
-            held_out = self._given(X_val, covariates=covariates_val, exposure=exposure_val).rows
+            given = self._read_validation(X_val, Matrix(matrix), pooled=bool(self.image_shape_))
+            held_out = self._converted(given[:], covariates_val, exposure_val).rows
         held_out = take_rows(held_out, torch.randperm(len(held_out.x))[:HELD_OUT_ROWS])
         if self.likelihood == "bernoulli":
             held_out = held_out._replace(
@@ -156,7 +159,8 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
     def transform(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> np.ndarray:
         """Each row's code: the means of u and then z."""
         codes = [
-            self.program_.codes(part.rows).loc for part in self._parts(X, covariates, exposure)
+            self.program_.codes(part.rows).loc
+            for part in self._parts(self._read(X), covariates, exposure)
         ]
         return torch.cat(codes).double().numpy()
 
@@ -171,7 +175,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         u, z = codes.tensor_split([self.program_.u_features], 1)
         with predicting():
             rows = centre(self.program_.decode(u, z, side))
-        return self._output(self.codec_.to_matrix(rows, on_grid=False), exact=False)
+        return self._output(self.codec_.to_matrix(rows, drawn=False), exact=False)
 
     @torch.no_grad()
     def score_samples(
@@ -183,8 +187,9 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         """
         check_count("num_samples", num_samples)
         scores = []
-        for part in self._parts(X, covariates, exposure):
-            posterior = self._posterior()
+        for part in self._parts(self._read(X), covariates, exposure):
+            posterior, schema = self._posterior(), self.schemas_["X"]
+            schema.report_outside(schema.supported(part.matrix))
             found = posterior.log_prob(*self._observed(part.rows, posterior), count=num_samples)
             scores.append(found.double().numpy() + self.codec_.log_offset(part.matrix))
         return np.concatenate(scores)
@@ -207,11 +212,12 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         """How strange each row is, in standard deviations of the validation rows.
 
         It is the larger of how far the code is from the references and how badly it explains the
-        row. Unlike the density, it is not fooled by rows that are merely simple. It ignores row
-        numbers and regular dates, or every later row would be strange.
+        row. Unlike the density, it is not fooled by rows that are merely simple.
         """
         found = []
-        for part in self._parts(X, covariates, exposure, copies=MEDIAN_DRAWS):
+        for part in self._parts(
+            self._read(X, report=False), covariates, exposure, copies=MEDIAN_DRAWS
+        ):
             surprise = self._surprise(part.rows)
             surprise[:, 1] -= self.codec_.log_penalty(part.matrix)
             found.append(surprise)
@@ -225,7 +231,7 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         """The ``k`` references likeliest to have produced each row: positions and probabilities."""
         found = [
             self._posterior().parents(part.rows, k=k)
-            for part in self._parts(X, covariates, exposure)
+            for part in self._parts(self._read(X), covariates, exposure)
         ]
         indices, probabilities = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
         return self.references_[indices], probabilities.astype(np.float64)
@@ -265,17 +271,17 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         )
         with seeded(generator):
             rows = centre(decoded) if smooth else decoded.sample()
-        return self._output(self.codec_.to_matrix(rows, on_grid=not smooth), exact=not smooth)
+            matrix = self.codec_.to_matrix(rows, drawn=not smooth)
+        return self._output(matrix, exact=not smooth)
 
     def impute(self, X: Any, *, covariates: Any = None, exposure: Any = None) -> Any:
         """``X`` with each gap filled by its posterior median, or its likeliest category."""
-        filled, categories = [], self._fitted().codec_.categories
-        for draws in self._completions(X, covariates, exposure, IMPUTATIONS, self.seed_):
+        matrix, filled = self._read(X), []
+        for draws in self._completions(matrix, covariates, exposure, IMPUTATIONS, self.seed_):
             filled.append(middle := np.median(draws, 0))
-            for place, known in categories.items():  # the rare ones have no one value to give
-                counts = [(draws[..., place] == k).sum(0) for k in range(max(1, len(known)))]
-                middle[:, place] = np.argmax(counts, 0)
-        return self._filled(X, np.concatenate(filled))
+            for place in self.codec_.labelled:
+                middle[:, place] = stats.mode(draws[..., place]).mode
+        return self._filled(X, np.isnan(matrix[:]), np.concatenate(filled))
 
     def sample_missing(
         self,
@@ -286,18 +292,19 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         covariates: Any = None,
         exposure: Any = None,
     ) -> Any:
-        """Copies of ``X`` with gaps drawn from their posterior: one array, or DataFrames."""
-        check_size("n_samples", n_samples, math.prod(self._fitted()._table(X).shape))
-        draws = np.concatenate(
-            [*self._completions(X, covariates, exposure, n_samples, random_state)], 1
-        )
-        copies = [self._filled(X, draw) for draw in draws]
-        return copies if isinstance(X, pd.DataFrame) else np.stack(copies)
+        """Copies of ``X`` with gaps drawn from their posterior: one array, or tables."""
+        check_size("n_samples", n_samples, math.prod((matrix := self._read(X)).shape))
+        parts = self._completions(matrix, covariates, exposure, n_samples, random_state)
+        gaps = np.isnan(matrix[:])
+        copies = [self._filled(X, gaps, draw) for draw in np.concatenate([*parts], 1)]
+        return copies if hasattr(X, "columns") else np.stack(copies)
 
     @torch.no_grad()
     def _surprise(self, rows: Observations) -> np.ndarray:
         rows, own = self._observed(rows, posterior := self._posterior())
-        hidden = rows.x.index_fill(1, torch.as_tensor(self.codec_.counters), torch.nan)
+        hidden = rows.x.index_fill(
+            1, torch.tensor(self.codec_.unwatched, dtype=torch.long), torch.nan
+        )
         return posterior.surprise(rows._replace(x=hidden), own).double().numpy()
 
     def _usual_surprise(self, rows: Observations) -> np.ndarray:
@@ -307,29 +314,31 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         return np.array([np.median(usual, 0), np.maximum(spread, 1.0)])
 
     def _completions(
-        self, X: Any, covariates: Any, exposure: Any, count: int, random_state: Any
+        self, matrix: Matrix, covariates: Any, exposure: Any, count: int, random_state: Any
     ) -> Iterator[np.ndarray]:
-        posterior = Posterior(self._fitted().program_, self._generator(random_state))
-        for part in self._parts(X, covariates, exposure, copies=count):
+        posterior = Posterior(self.program_, self._generator(random_state))
+        for part in self._parts(matrix, covariates, exposure, copies=count):
             with torch.no_grad():
                 rows = posterior.complete(*self._observed(part.rows, posterior), count=count)
-            drawn = self.codec_.to_matrix(rows, on_grid=True)
+            with seeded(posterior.generator):
+                drawn = self.codec_.to_matrix(rows, drawn=True)
             yield np.where(np.isnan(part.matrix), drawn, part.matrix)
 
-    def _learn(self, X: Any, covariates: Any, exposure: Any) -> autoencoding.Design:
-        """Check the settings, and set up the conversions."""
+    def _learn(self, X: Any, covariates: Any, exposure: Any) -> tuple[autoencoding.Design, Any]:
+        """Check the settings, set up the conversions, and read ``X``."""
         for name, allowed in CHOICES.items():
             if not isinstance(value := getattr(self, name), str) or value not in allowed:
                 raise ValueError(f"{name} is {value!r}. Pass one of {allowed}.")
         if self.latent_size is not None:
             check_count("latent_size", self.latent_size, 2)
-        shape = self._learn_form(X, covariates, exposure)
+        matrix = self._learn_form(X, covariates, exposure)
+        shape = self.image_shape_ or matrix.shape[1:]
         if self.network == "conv" and len(shape) not in (2, 3):
             raise ValueError(
                 f'X has rows of shape {shape}. For "conv", pass (n, [channels,] H, W).'
             )
         options = self.likelihood, self.network == "conv", self.prior == "flow", self.latent_size
-        return autoencoding.Design(self.codec_.schema(), shape, *options)
+        return autoencoding.Design(self.codec_.layout(), shape, *options), matrix
 
     def _observed(self, rows: Observations, posterior: Posterior) -> tuple[Observations, Tensor]:
         """The rows as the decoder scores them, and which reference each one is."""

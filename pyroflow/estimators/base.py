@@ -1,22 +1,25 @@
-"""What all the estimators share: seeding, failed fits, and numeric targets."""
+"""What all the estimators share: reading X, seeding and failed fits."""
 
 import functools
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
-import numpy as np
+import pandas as pd
 import torch
 from sklearn import config_context
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_array, check_is_fitted
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import nn
 
 from pyroflow.checks import check_count
+from pyroflow.estimators import validation
 from pyroflow.modes import fitting, forked
 from pyroflow.module import keep_out_of_store, without_store
-from pyroflow.rows import as_plain
+from pyroflow.tables.frames import as_frame, as_pandas, library_of
+from pyroflow.tables.schema import Matrix, Schema, check_kinds, check_names
 from pyroflow.training.ranks import alone
 
 MIN_ROWS = 5
@@ -29,10 +32,79 @@ class Estimator(BaseEstimator):
     max_steps: int | None
     random_state: Any
     verbose: bool
-    device: Any = None  # for models pickled before there was one
+    device: Any
+    kinds: Mapping[Any, str] | None
+    schemas_: dict[str, Schema]
+    _allowed: ClassVar[dict[str, Any]] = {"accept_sparse": "csr"}  # for scikit-learn's check_array
 
     # Whoever passes groups to a splitter has related rows, which validation must not part either.
     __metadata_request__fit: ClassVar = {"groups": True}
+
+    @property
+    def schema_(self) -> pd.DataFrame:
+        """A row for each column: how it was read, its gaps, its support, and why it is ignored."""
+        check_is_fitted(self)
+        return pd.concat([schema.describe() for schema in self.schemas_.values()])
+
+    def _learn_table(self, X: Any) -> Matrix:
+        """Learn the schema of ``X``, and return it as read. Images have none."""
+        table, self.schemas_ = self._checked(X, reset=True), {}
+        if table.ndim > 2:
+            return Matrix(table)
+        schema, matrix = Schema.infer("X", table, self._kinds())
+        self.schemas_["X"] = schema._replace(library=library_of(X)) if schema.has_names else schema
+        return matrix
+
+    def _read(self, X: Any, *, report: bool = True) -> Matrix:
+        check_is_fitted(self)
+        return self._as_learned(X, report)
+
+    def _as_learned(self, X: Any, report: bool = True) -> Matrix:
+        table = self._checked(X)
+        return self.schemas_["X"].read(table, report) if "X" in self.schemas_ else Matrix(table)
+
+    def _read_validation(self, X_val: Any, X: Matrix, *, pooled: bool = False) -> Matrix:
+        """Refuse rows wholly unlike ``X``. With ``pooled``, all its columns count as one."""
+        schema, table = self.schemas_.get("X"), as_pandas(X_val)
+        if isinstance(table, pd.DataFrame) and not (schema and schema.has_names):
+            table = table.set_axis(range(table.shape[1]), axis=1)
+        try:
+            rows = self._as_learned(table)
+        except ValueError as error:
+            raise ValueError(f"X_val is not like X: {error} {validation.REMEDY}") from None
+        validation.check_units(X, rows, None if pooled else schema)
+        self._checked(X_val)  # scikit-learn warns if only one of the two has names
+        return rows
+
+    def _checked(self, X: Any, *, reset: bool = False) -> Any:
+        """``X`` as a DataFrame, array or CSR matrix of the right size."""
+        if X is None or isinstance(X, str | os.PathLike):
+            raise ValueError(f"X is {X!r}. Pass the rows themselves, as an array or a DataFrame.")
+        X, rows = as_pandas(X), MIN_ROWS if reset else 1
+        if not isinstance(X, pd.DataFrame):
+            dtype = object if isinstance(X, list | tuple) else None  # or numbers would become text
+            options = {"dtype": dtype, "ensure_all_finite": False, "ensure_min_samples": rows}
+            X = check_array(X, estimator=self, input_name="X", **options, **self._allowed)
+        elif not X.shape[1]:
+            raise ValueError("X has no columns. Pass at least one.")
+        elif len(X) < rows:
+            raise ValueError(f"X has {len(X)} sample(s). Pass at least {rows}.")
+        elif not reset and "X" in self.schemas_ and self.schemas_["X"].has_names:
+            return X  # the schema finds the columns by name
+        elif reset:
+            check_names("X", X)
+        return validate_data(self, X, reset=reset, skip_check_array=True)
+
+    def _kinds(self) -> Mapping[Any, str]:
+        return check_kinds(self.kinds)
+
+    def _check_kinds(self) -> None:
+        """Once all the schemas are learned: refuse a name that none of them has."""
+        names = [name for schema in self.schemas_.values() for name in schema.names]
+        if unknown := [name for name in self._kinds() if name not in names]:
+            raise ValueError(
+                f"kinds names {unknown}, which are no columns. Pass some of {names[:30]}."
+            )
 
     @contextmanager
     def _draft(self) -> Iterator[Self]:
@@ -99,50 +171,25 @@ def fit_method(fit: Callable[Concatenate[E, P], E]) -> Callable[Concatenate[E, P
     return whole_or_not_at_all
 
 
-class NumericTargets(RegressorMixin):
-    """One target or several, which may come by name in any order."""
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The R^2 of :meth:`predict`."""
-        check_is_fitted(self)
-        return super().score(X, self._in_order(y), sample_weight)
-
-    def _learn_targets(self, y: Any) -> None:
-        self.target_shape_ = _numbers(y).shape[1:]
-        self.target_names_ = list(getattr(y, "columns", []))
-
-    def _target_matrix(self, y: Any, rows: int) -> np.ndarray:
-        """``(rows, targets)`` in float64."""
-        y = _numbers(self._in_order(y))
-        check_rows(y, rows)
-        if y[0].size != np.prod(self.target_shape_):
-            raise ValueError(f"y has shape {y.shape}. Pass rows of shape {self.target_shape_}.")
-        return y.reshape(rows, -1)
-
-    def _in_order(self, y: Any) -> Any:
-        if not (self.target_names_ and hasattr(y, "columns")):
-            return y
-        if set(y.columns) != set(self.target_names_):
-            raise ValueError(f"y has columns {list(y.columns)}. Pass {self.target_names_}.")
-        return y[self.target_names_]
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
+def target_table(y: Any) -> tuple[pd.DataFrame, tuple[int, ...]]:
+    """``y`` with a column for each target, and the shape of one row."""
+    y = as_pandas(y)
+    if isinstance(y, pd.DataFrame):
+        return y, y.shape[1:]
+    if isinstance(y, pd.Series):
+        return y.to_frame("y" if y.name is None else y.name), ()
+    dtype = object if isinstance(y, list | tuple) else None
+    y = check_array(y, dtype=dtype, ensure_2d=False, ensure_all_finite=False, input_name="y")
+    names = ["y"] if y.ndim == 1 else [f"y{place}" for place in range(y.shape[1])]
+    return as_frame(y.reshape(len(y), -1)).set_axis(names, axis=1), y.shape[1:]
 
 
-def check_rows(y: np.ndarray, rows: int) -> None:
+def check_rows(y: Any, rows: int) -> None:
     if len(y) != rows:
         raise ValueError(f"y has {len(y)} rows but X has {rows}. Pass one for each row.")
 
 
-def interval_ends(level: float) -> torch.Tensor:
-    """The two probabilities that bound a central interval."""
+def check_level(level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"level is {level}. Pass a probability between 0 and 1, such as 0.9.")
-    return torch.tensor([1 - level, 1 + level], dtype=torch.float64) / 2
-
-
-def _numbers(y: Any) -> np.ndarray:
-    return check_array(as_plain(y), dtype=np.float64, order="C", ensure_2d=False, input_name="y")
+    return level

@@ -1,177 +1,150 @@
-"""Tables and images to an autoencoder's rows, and back."""
+"""Tables and images, as read, to an autoencoder's rows and back."""
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from pyroflow.estimators import tables
-from pyroflow.estimators.numbers import Number, describe
-from pyroflow.nn.table import Schema
+from pyroflow.inference.gaussian import MAX_ROWS, Tails
+from pyroflow.nn.support import Support
+from pyroflow.nn.table import RowLayout
+from pyroflow.tables.schema import Schema
+from pyroflow.tables.supports import CHOICES, check_choice, infer_support
 
-OUTSIDE = math.log(1e-4)  # the score of a value just past a bound
-FEW_LEVELS = 12  # between so few, a value is impossible and not just unrounded
+FEW_CELLS = 256
+BIT = Support(step=1.0, low=0.0, high=1.0, spread=0.5)
+_PRECISION = 1e-5  # of the model's float32, with room to spare
 _LIMIT = 1e12  # standard deviations; squares stay finite
 
 
 class Codec:
-    """Learns what each column is from the training rows.
-
-    A *matrix* is float64, in the data's own units and order, with each category as its position
-    and NaN for gaps. *Rows* are what the model takes: standardised, and sorted by kind.
+    """A *matrix* is a table as its schema reads it. *Rows* are standardised, and sorted by kind.
 
     Args:
-        X: A DataFrame or a two-dimensional array.
+        schema: That of ``matrix``. The attribute of this name has the columns' supports too.
+        matrix: The training rows.
         likelihood: The estimator's.
         pooled: Treat all columns alike, as the pixels of an image.
+        kinds: The estimator's.
     """
 
-    def __init__(self, X: Any, likelihood: str, pooled: bool) -> None:
-        self.likelihood, self.names = likelihood, list(getattr(X, "columns", range(X.shape[1])))
-        self.is_frame, table = isinstance(X, pd.DataFrame), pd.DataFrame(X).infer_objects()
-        self.dtypes = list(table.dtypes)
-        self.kinds = [
-            tables.column_kind(c) if c.notna().any() else "text" for _, c in table.items()
-        ]
-        if pooled:
-            self.kinds = ["number"] * len(self.kinds)
-        self.categories = {
-            place: _categories(table.iloc[:, place])
-            for place, kind in enumerate(self.kinds)
-            if kind == "text"
-        }
-        if self.categories and likelihood != "auto":
+    def __init__(
+        self,
+        schema: Schema,
+        matrix: np.ndarray,
+        likelihood: str,
+        pooled: bool,
+        kinds: Mapping[Any, str],
+    ) -> None:
+        self.likelihood, columns = likelihood, schema.columns
+        numeric = np.array([column.kind not in ("category", "ignore") for column in columns])
+        if likelihood != "auto" and not numeric.all():
             raise ValueError(
-                f"Columns {[self.names[c] for c in self.categories]} of X hold no numbers, which "
-                f'likelihood="{likelihood}" needs. Drop them, or use "auto".'
+                f"Columns {[columns[at].name for at in np.flatnonzero(~numeric)]} of X hold no "
+                f'numbers, which likelihood="{likelihood}" needs. Drop them, or use "auto".'
             )
-        matrix = self.matrix(X)
-        numeric = np.array([kind != "text" for kind in self.kinds])
+        if all(column.kind == "ignore" for column in columns):
+            raise ValueError("X holds nothing but gaps and identifiers. Pass some values.")
+        choices = [kinds[c.name] if kinds.get(c.name) in CHOICES else "auto" for c in columns]
         is_bit = numeric & (likelihood == "bernoulli")
         if likelihood == "auto":
             is_bit = numeric & ((matrix == 0) | (matrix == 1) | np.isnan(matrix)).all(0)
-            is_bit &= is_bit.all() or not pooled
+            is_bit &= np.equal(choices, "auto") & (is_bit.all() or not pooled)
         self.numbers, self.bits = np.flatnonzero(numeric & ~is_bit), np.flatnonzero(is_bit)
-        self.order = np.concatenate([self.numbers, self.bits, np.flatnonzero(~numeric)])
+        self.labelled = np.flatnonzero(~numeric)
+        self.unwatched: list[int] = []  # places in a row that novelty does not look at
         if pooled and len(self.numbers):
-            found = [describe(matrix.ravel(), self.dtypes[0], likelihood)] * len(self.numbers)
+            found = [self._units(_pixels(matrix), "auto", columns[0])] * len(self.numbers)
         else:
-            found = [describe(matrix[:, c], self.dtypes[c], likelihood) for c in self.numbers]
-        self.units = Number(*np.array(found, float).reshape(-1, len(Number._fields)).T)
+            found = [self._units(matrix[:, at], choices[at], columns[at]) for at in self.numbers]
+        self.centre, self.scale, self.heavy = (
+            torch.tensor([each[:3] for each in found], dtype=torch.float64).view(-1, 3).T.clone()
+        )
+        self.support = Support.stack([each[3] for each in found])
+        supports = dict.fromkeys(self.bits, BIT) | dict(
+            zip(self.numbers, (f[3] for f in found), strict=True)
+        )
+        self.schema = schema.with_supports(supports if likelihood == "auto" else {})
 
     @property
-    def counters(self) -> np.ndarray:
-        """The positions in the model's rows of row numbers and regular dates."""
-        return np.flatnonzero(self.units.counts_rows)
+    def levels(self) -> list[int]:
+        """For each column of labels, its common ones and one more for all the rest."""
+        columns = (self.schema.columns[at] for at in self.labelled)
+        return [1 + (c.spelling.common if c.kind == "category" else 0) for c in columns]
 
-    def schema(self) -> Schema:
-        units = self.units
-        edges = (
-            torch.tensor((end - units.centre) / units.scale) for end in (units.low, units.high)
-        )
-        step, dtype = torch.tensor(units.step / units.scale), torch.float32
-        levels = [len(known) + 1 for known in self.categories.values()]
-        low, high = (edge.to(dtype) for edge in edges)
-        return Schema(
-            step.to(dtype), low, high, torch.tensor(units.heavy > 0), len(self.bits), levels
-        )
-
-    def matrix(self, X: Any) -> np.ndarray:
-        if set(self.kinds) == {"number"}:
-            return tables.numeric_matrix(X)
-        columns = []
-        for place, (name, column) in enumerate(pd.DataFrame(X).items()):
-            if (known := self.categories.get(place)) is None:
-                columns.append(tables.as_numbers(name, tables.parsed(column, self.kinds[place])))
-            else:  # rare and unseen categories share the last position
-                found = known.index.get_indexer(tables.as_text(column)) % (len(known) + 1)
-                columns.append(np.where(column.isna(), np.nan, found))
-        return np.array(columns, np.float64).T
+    def layout(self) -> RowLayout:
+        return RowLayout(self._standard_support, self.heavy > 0, len(self.bits), self.levels)
 
     def rows(self, matrix: np.ndarray) -> Tensor:
         self._check(matrix)
-        rows = matrix.astype(np.float32) if not len(self.numbers) else np.empty(matrix.shape, "f")
-        rest, count = self.order[len(self.numbers) :], len(self.numbers)
-        if count or self.categories:
-            numbers = matrix[:, self.numbers].clip(self.units.low, self.units.high)
-            standard = (numbers - self.units.centre) / self.units.scale
-            rows[:, :count], rows[:, count:] = standard.clip(-_LIMIT, _LIMIT), matrix[:, rest]
+        if len(self.bits) == matrix.shape[1]:
+            parts = [bits := torch.tensor(matrix, dtype=torch.float32)]
+        else:
+            bits = torch.tensor(matrix[:, self.bits], dtype=torch.float32)
+            labels = np.minimum(matrix[:, self.labelled], np.subtract(self.levels, 1))
+            parts = [self._standardised(matrix), bits, torch.tensor(labels, dtype=torch.float32)]
         if self.likelihood == "auto":
-            bits = rows[:, count : count + len(self.bits)]
-            np.rint(bits.clip(0, 1), out=bits)
-        return torch.from_numpy(np.ascontiguousarray(rows))
+            bits.clamp_(0, 1).round_()
+        return (torch.cat(parts, 1) if len(parts) > 1 else bits).contiguous()
 
     def log_offset(self, matrix: np.ndarray) -> np.ndarray:
         """What turns the model's log density of each row into that of the data."""
-        numbers, units = matrix[:, self.numbers], self.units
-        is_mass = (units.step == 0) & ((numbers == units.low) | (numbers == units.high))
-        return self.log_penalty(matrix) - (~np.isnan(numbers) & ~is_mass) @ np.log(units.scale)
+        standard = self._standardised(matrix)
+        has_no_unit = self._standard_support.is_mass(standard) & (self.support.step == 0)
+        in_units = (~standard.isnan() & ~has_no_unit).double()
+        return self.log_penalty(matrix) - (in_units @ self.scale.log()).numpy()
 
     def log_penalty(self, matrix: np.ndarray) -> np.ndarray:
         """The cost of values that the model makes impossible, and sees as the nearest possible."""
-        numbers, units = matrix[:, self.numbers], self.units
-        bits = matrix[:, self.bits if self.likelihood == "auto" else []]
-        possible = numbers.clip(units.low, units.high)
-        few = (units.high - units.low) <= FEW_LEVELS * units.step
-        possible = np.where(few, self._on_grid(possible), possible)
-        apart = np.nan_to_num(np.abs(numbers - possible))
-        each = (OUTSIDE - 2 * np.log1p(apart / units.scale)) * (apart > units.step / 20)
-        return each.sum(1) + OUTSIDE * (np.abs(bits - np.rint(bits.clip(0, 1))) > 0).sum(1)
+        return self.schema.support.log_penalty(self.schema.supported(matrix)).sum(1).numpy()
 
-    def _on_grid(self, numbers: np.ndarray) -> np.ndarray:
-        step = np.where(self.units.step > 0, self.units.step, 1)
-        snapped = self.units.centre + np.rint((numbers - self.units.centre) / step) * step
-        per_unit = np.rint(1 / step)  # dividing by it gives 6.3, and not 6.300000000000001
-        with np.errstate(invalid="ignore"):
-            tidy = np.rint(snapped * per_unit) / per_unit
-        snapped = np.where(np.abs(tidy - snapped) < 1e-3 * step, tidy, snapped)
-        return np.where(self.units.step > 0, snapped, numbers)
+    def to_matrix(self, rows: Tensor, *, drawn: bool) -> np.ndarray:
+        """If the rows were ``drawn``, numbers go on their grids, and a rare label is drawn too."""
+        sizes = [len(self.numbers), len(self.bits), len(self.labelled)]
+        standard, bits, labels = rows.detach().cpu().split(sizes, -1)
+        support, numbers = self.support, self.centre + self.scale * standard.double()
+        numbers = support.on_grid(numbers) if drawn else numbers.clamp(support.low, support.high)
+        ends = self._standard_support.ends(standard.float())
+        for is_there, exact in zip(ends, (support.low, support.high, support.atom), strict=True):
+            numbers = numbers.where(~is_there, exact)
+        matrix = np.empty(rows.shape)
+        matrix[..., self.numbers], matrix[..., self.bits] = numbers, bits.double()
+        for at, positions in zip(self.labelled, labels.double().unbind(-1), strict=True):
+            matrix[..., at] = _some_label(self.schema.columns[at], positions, drawn)
+        return matrix
 
-    def to_matrix(self, rows: Tensor, *, on_grid: bool) -> np.ndarray:
-        values, units, schema = rows.double().numpy(force=True), self.units, self.schema()
-        standard = values[..., : len(self.numbers)]
-        numbers = units.centre + units.scale * standard
-        numbers = self._on_grid(numbers) if on_grid else numbers
-        numbers = np.where(standard <= schema.low.numpy(), units.low, numbers)
-        numbers = np.where(standard >= schema.high.numpy(), units.high, numbers)
-        joined = np.concatenate([numbers, values[..., len(self.numbers) :]], -1)
-        return joined[..., self.order.argsort()]
+    @property
+    def _standard_support(self) -> Support:
+        parts = self.support.standardised(self.centre, self.scale)
+        return Support(*(None if part is None else part.float() for part in parts))
 
-    def table(self, matrix: np.ndarray, *, exact: bool) -> Any:
-        """In the form of the training data. If ``exact``, integers and booleans stay such."""
-        if not self.is_frame and not any(map(len, self.categories.values())):
-            return np.where([kind == "text" for kind in self.kinds], np.nan, matrix)
-        columns = {
-            place: self._column(place, values, exact) for place, values in enumerate(matrix.T)
-        }
-        table = pd.DataFrame(columns).set_axis(self.names, axis=1)
-        return table if self.is_frame else table.to_numpy()
+    def _standardised(self, matrix: np.ndarray) -> Tensor:
+        numbers = torch.from_numpy(matrix[:, self.numbers]).clamp(
+            self.support.low, self.support.high
+        )
+        return ((numbers - self.centre) / self.scale).clamp(-_LIMIT, _LIMIT).float()
 
-    def fill(self, X: Any, matrix: np.ndarray, names: list[Any]) -> Any:
-        """A copy of ``X`` with the entries of ``matrix`` in its gaps, and all else as it was.
-
-        ``names`` are the fitted columns' names, if they had any.
-        """
-        if not isinstance(X, pd.DataFrame):
-            return np.where(pd.isna(X), np.asarray(self.table(matrix, exact=True)), X)
-        X = X.copy()
-        for place, at in enumerate(X.columns.get_indexer(names) if names else range(X.shape[1])):
-            if (own := X.iloc[:, at]).hasnans:
-                new = self._column(place, matrix[:, place], True).astype(object).set_axis(X.index)
-                merged = own.astype(object).where(own.notna().to_numpy(), new.to_numpy())
-                same = own.dtype == self.dtypes[place]
-                X.isetitem(at, merged.astype(own.dtype) if same else merged.infer_objects())
-        return X
-
-    def _column(self, place: int, values: np.ndarray, exact: bool) -> pd.Series:
-        dtype = self.dtypes[place]
-        if (known := self.categories.get(place)) is None:
-            return _restored(values, self.kinds[place], dtype, exact)
-        column = pd.Series([*known, None], dtype=object).take(values.astype(int)).to_numpy()
-        return pd.Series(column, dtype=dtype if isinstance(dtype, pd.CategoricalDtype) else None)
+    def _units(self, values: np.ndarray, choice: str, column: Any) -> tuple[Any, ...]:
+        """A column's centre and scale, whether its tails are heavy, and its support."""
+        if self.likelihood == "counts":
+            return 0.0, 1.0, False, Support()
+        values = values[~np.isnan(values)]
+        sample = (
+            values[torch.randint(len(values), (MAX_ROWS,))] if len(values) > MAX_ROWS else values
+        )
+        tails = Tails(torch.tensor(sample)[:, None])
+        centre, scale, heavy = float(tails.centre), float(tails.width), bool(tails.heavy)
+        if self.likelihood != "auto":
+            return centre, scale, heavy, Support()
+        check_choice(choice, column.name, "X", values)
+        support = infer_support(values, choice, precision=_PRECISION)
+        if column.dtype == np.uint8:
+            support = support._replace(high=min(support.high, 255.0))
+        if np.ptp(values) < FEW_CELLS * support.step:  # if mostly one value, its spread says little
+            return centre, max(scale, np.ptp(values) / 6), False, support
+        return centre, scale, heavy, support
 
     def _check(self, matrix: np.ndarray) -> None:
         rules = {
@@ -185,30 +158,25 @@ class Codec:
         if self.likelihood in rules and (wrong := rules[self.likelihood][0]()).any():
             row, place = np.argwhere(wrong)[0]
             raise ValueError(
-                f"Column {self.names[place]!r} of X holds {matrix[row, place]:g}, but "
+                f"Column {self.schema.names[place]!r} of X holds {matrix[row, place]:g}, but "
                 f'likelihood="{self.likelihood}" takes {rules[self.likelihood][1]}, or use "auto".'
             )
 
 
-def _categories(column: pd.Series) -> pd.Series:
-    """The frequent values, indexed by their text."""
-    present = column.dropna()
-    values = pd.Series(present.to_numpy(object), index=tables.as_text(present), dtype=object)
-    counts = values.index.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    frequent = counts[counts >= tables.MIN_CATEGORY_ROWS][: tables.most_categories(len(column))]
-    return values[~values.index.duplicated()].loc[frequent.index]
+def _pixels(matrix: np.ndarray) -> np.ndarray:
+    """All of few, or a random part with the extremes."""
+    if matrix.size <= 10 * MAX_ROWS:
+        return matrix.ravel()
+    some = matrix.ravel()[torch.randint(matrix.size, (10 * MAX_ROWS,))]
+    return np.r_[some, np.nanmin(matrix), np.nanmax(matrix)]
 
 
-def _restored(values: np.ndarray, kind: str, dtype: Any, exact: bool) -> pd.Series:
-    column = pd.Series(values)
-    if kind == "date":
-        dates = pd.Series(np.rint(values * 1e6).astype(np.int64).view("datetime64[us]"))
-        if isinstance(dtype, pd.PeriodDtype):
-            return dates.dt.to_period(dtype.freq)
-        zone = getattr(dtype, "tz", None)
-        return dates if zone is None else dates.dt.tz_localize("UTC").dt.tz_convert(zone)
-    if dtype.kind == "m":
-        return pd.to_timedelta(column, unit="s")
-    if exact and dtype.kind in "biu":
-        return column.round().astype(bool if dtype.kind == "b" else np.int64)
-    return column
+def _some_label(column: Any, positions: Tensor, drawn: bool) -> Tensor:
+    """The position that stands for all rare labels becomes one of them; with none, any label."""
+    if column.kind == "ignore" or not (categories := column.spelling).labels:
+        return torch.full_like(positions, torch.nan)
+    first = categories.common % len(categories.labels)
+    if not (count := int((is_rare := positions == categories.common).sum())) or not drawn:
+        return positions.masked_fill(is_rare, first)
+    chosen = torch.tensor(categories.counts[first:]).double().multinomial(count, replacement=True)
+    return positions.masked_scatter(is_rare, first + chosen.double())

@@ -1,5 +1,6 @@
 """Density estimation with a flow."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,23 +10,27 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_trailing
-from pyroflow.estimators.base import MIN_ROWS, fit_method
+from pyroflow.estimators.base import fit_method
 from pyroflow.estimators.flow_estimator import FlowEstimator
-from pyroflow.estimators.tables import checked_table, numeric_matrix
-from pyroflow.estimators.validation import check_like_training
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold
-from pyroflow.rows import as_plain
+from pyroflow.inference import cells
+from pyroflow.tables.frames import as_pandas
+from pyroflow.tables.schema import Matrix
+from pyroflow.tables.supports import CHOICES, check_choice, infer_support
 
 
 class FlowDensity(DensityMixin, FlowEstimator):
-    """The density of continuous data, in their own units, by flow matching.
+    """The density of numbers and dates, in their own units, by flow matching.
 
     It starts from the best Gaussian, and keeps the flow only if that does better on validation
     rows, so that few rows are not memorised.
 
     Args:
         manifold: Where the rows lie, such as ``pf.Sphere()`` for unit vectors; flat by default.
+        target: ``"auto"`` reads each column's bounds, grid and heaps off the training rows.
+            ``"real"``, ``"positive"`` and ``"count"`` say what they are; ``kinds`` can by column.
+        kinds: By column, how to read it where the data leave that open: ``{"zip": "category"}``.
         max_steps: The most training steps. The default is 150 times the root of the number of
             rows (400 on a curved space), up to 30,000.
         random_state: Seeds ``fit`` and ``sample``.
@@ -33,7 +38,8 @@ class FlowDensity(DensityMixin, FlowEstimator):
         verbose: Whether to show a progress bar.
 
     Attributes:
-        density_: The fitted Gaussian and flow.
+        schema_: How each column was read.
+        density_: The fitted Gaussian and flow, over the latents of the columns' support.
         history_: The training curves; ``best_epoch`` is 0 if the flow was not kept.
     """
 
@@ -41,12 +47,16 @@ class FlowDensity(DensityMixin, FlowEstimator):
         self,
         manifold: Manifold | None = None,
         *,
+        target: str = "auto",
+        kinds: Mapping[Any, str] | None = None,
         max_steps: int | None = None,
         random_state: Any = None,
         device: Any = None,
         verbose: bool = False,
     ) -> None:
         self.manifold = manifold
+        self.target = target
+        self.kinds = kinds
         self.max_steps = max_steps
         self.random_state = random_state
         self.device = device
@@ -57,41 +67,90 @@ class FlowDensity(DensityMixin, FlowEstimator):
         """Fit to rows ``X``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
         if not isinstance(self.manifold, Manifold | None):
             raise TypeError(f"manifold is {self.manifold!r}. Pass one such as pf.Sphere().")
-        rows = self._points(X, reset=True), None
-        check_like_training(X, X_val)
-        held_out = None if X_val is None else (self._points(X_val), None)
-        self._train(rows, held_out, groups, self.manifold)
+        self._learn_support(matrix := self._learn_table(X))
+        self._check_kinds()
+        held_out = None
+        if X_val is not None:
+            given = self._read_validation(X_val, matrix)
+            held_out = self._for_training(given)
+        self._train(self._for_training(matrix), held_out, groups, self.manifold)
         return self
 
-    @torch.no_grad()
     def score_samples(self, X: Any) -> np.ndarray:
-        """Each row's log density."""
-        check_is_fitted(self)
-        return self.density_.log_prob(self._points(X), None).numpy()
+        """Each row's log density.
+
+        On a grid it is that of the cell's probability over its size, and at a heap, of the mass.
+        """
+        points = self._points(self._read(X))
+        self.schemas_["X"].report_outside(points.flatten(1))
+        return self._log_density(points).numpy()
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log density of the rows."""
         return float(np.average(self.score_samples(X), weights=sample_weight))
 
-    def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
-        """New rows. ``random_state`` defaults to the estimator's."""
-        check_is_fitted(self)
-        draws = self._decode(self._noise(n_samples, (), random_state), None)
-        return draws.reshape(n_samples, *(self.manifold.shape if self.manifold else (-1,))).numpy()
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
+        """New rows: an array, or a table if the training rows had text or dates.
 
-    def _points(self, X: Any, *, reset: bool = False) -> Tensor:
-        space, X = self.manifold, as_plain(X)
-        if space is not None and np.ndim(X) > 2:
-            X = check_trailing("X", torch.as_tensor(np.array(X)), space.shape).flatten(1).numpy()
-        X = checked_table(self, X, reset=reset, min_rows=MIN_ROWS if reset else 1)
-        if text := [
-            name for name, kind in getattr(X, "dtypes", {}).items() if kind.kind not in "biuf"
-        ]:
+        ``random_state`` defaults to the estimator's.
+        """
+        check_is_fitted(self)
+        draws = self._values(self._noise(n_samples, (), random_state))
+        if self.manifold is not None:
+            return draws.reshape(n_samples, *self.manifold.shape).numpy()
+        schema = self.schemas_["X"]
+        matrix = np.full((n_samples, len(schema.columns)), np.nan)
+        matrix[:, [column.support is not None for column in schema.columns]] = draws
+        return (
+            matrix if all(c.dtype.kind in "biuf" for c in schema.columns) else schema.write(matrix)
+        )
+
+    @property
+    def _is_flat(self) -> bool:
+        return isinstance(self.manifold, Euclidean | None)
+
+    def _learn_support(self, matrix: Matrix) -> None:
+        schema, values, found = self.schemas_["X"], matrix[:], {}
+        if text := [column.name for column in schema.columns if column.kind == "category"]:
             raise ValueError(
                 f"Columns {text} of X are not numbers, and have no density. Drop them."
             )
-        points = torch.tensor(check_array(numeric_matrix(X), order="C", input_name="X"))
-        if space is None:
+        used = [at for at, c in enumerate(schema.columns) if c.why_ignored in ("", "empty")]
+        check_array(values[:, used], input_name="X")
+        for at in used:
+            name = schema.columns[at].name
+            choice = given if (given := self._kinds().get(name)) in CHOICES else self.target
+            check_choice(choice, name, "X", values[:, at])
+            others = [values[:, other] for other in used if other != at]
+            context = Matrix(others) if others else None
+            found[at] = infer_support(values[:, at], choice if self._is_flat else "real", context)
+        self.schemas_["X"] = schema = schema.with_supports(found)
+        self.support_ = schema.support
+
+    def _for_training(self, matrix: Matrix) -> tuple[Tensor, None]:
+        points = self._points(matrix)
+        return self._latents(points) if self._is_flat else points, None
+
+    @torch.no_grad()
+    def _log_density(self, points: Tensor) -> Tensor:
+        if not self._is_flat:
+            return self.density_.log_prob(points, None)
+        scores = cells.log_score(self.density_, self.support_, points, None)
+        return scores + self.support_.log_penalty(points).sum(1)
+
+    def _values(self, noise: Tensor) -> Tensor:
+        latents = self._decode(noise, None)
+        return self.support_.observe(latents) if self._is_flat else latents
+
+    def _checked(self, X: Any, *, reset: bool = False) -> Any:
+        if (space := self.manifold) is not None and np.ndim(X := as_pandas(X)) > 2:
+            X = check_trailing("X", torch.as_tensor(np.array(X)), space.shape).flatten(1).numpy()
+        return super()._checked(X, reset=reset)
+
+    def _points(self, matrix: Matrix) -> Tensor:
+        values = self.schemas_["X"].supported(matrix[:]).numpy()
+        points = torch.tensor(check_array(values, order="C", input_name="X"))
+        if (space := self.manifold) is None:
             return points
         if points.shape[1] != space.size:
             raise ValueError(
@@ -99,4 +158,4 @@ class FlowDensity(DensityMixin, FlowEstimator):
                 f"{space.shape}. They must be {space.rule}."
             )
         check_points("X", points, space)
-        return points if isinstance(space, Euclidean) else points.view(-1, *space.shape)
+        return points if self._is_flat else points.view(-1, *space.shape)

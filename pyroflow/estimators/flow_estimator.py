@@ -1,7 +1,7 @@
 """What the flow estimators share: training and decoding."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,10 +11,18 @@ from pyroflow.estimators.base import Estimator
 from pyroflow.estimators.splits import split_rows
 from pyroflow.geometry.manifold import Manifold
 from pyroflow.inference.density import FittedDensity
+from pyroflow.nn.support import Support
 from pyroflow.rows import take_rows
 
 
 class FlowEstimator(Estimator):
+    support_: Support
+    _allowed: ClassVar = {}
+
+    def _latents(self, values: Tensor) -> Tensor:
+        """What the flow trains on: spread over each value's cell, so that no spike can pay."""
+        return self.support_.dequantise(values, torch.rand_like(values))
+
     def _train(self, rows: Any, held_out: Any, groups: Any, space: Manifold | None = None) -> None:
         """Fit to a pair of values and context, validating on ``held_out`` or else on a part."""
         order = torch.randperm(len(rows[0]))
@@ -36,6 +44,7 @@ class FlowEstimator(Estimator):
 
     @torch.no_grad()
     def _decode(self, noise: Tensor, context: Tensor | None) -> Tensor:
+        """The latents that ``noise`` leads to."""
         return self.density_.to_values(self.density_.given(context).decode(noise), context)[0]
 
     def __sklearn_is_fitted__(self) -> bool:

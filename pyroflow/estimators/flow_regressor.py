@@ -1,26 +1,29 @@
 """Probabilistic regression with a flow."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_size
-from pyroflow.estimators.base import MIN_ROWS, NumericTargets, fit_method, interval_ends
+from pyroflow.estimators.base import fit_method
+from pyroflow.estimators.features import DONORS, Batch, Features
 from pyroflow.estimators.flow_estimator import FlowEstimator
-from pyroflow.estimators.tables import TableEncoder, checked_table
-from pyroflow.estimators.validation import check_like_training
+from pyroflow.estimators.targets import Regressor
+from pyroflow.inference import cells
 from pyroflow.rows import blocks
+from pyroflow.tables.schema import Matrix
 
 BLOCK_DRAWS = 2**16
 MOMENT_DRAWS = 128
 QUANTILE_DRAWS = 512
+MOST_CATEGORIES = 63  # of a column; the Gaussian takes all the features at once
 
 
-class FlowRegressor(NumericTargets, FlowEstimator):
+class FlowRegressor(Regressor, FlowEstimator):
     """The whole distribution of one or several targets given X, by conditional flow matching.
 
     It suits targets that are skewed, multimodal or dependent on each other. It starts from the
@@ -29,6 +32,9 @@ class FlowRegressor(NumericTargets, FlowEstimator):
     do not widen far from the training rows.
 
     Args:
+        target: ``"auto"`` reads the bounds, grid and heaps of y off the training rows. ``"real"``,
+            ``"positive"`` and ``"count"`` say what they are. A dict does so by column.
+        kinds: By column, how to read it where the data leave that open: ``{"zip": "category"}``.
         max_steps: The most training steps. The default is 150 times the root of the number of
             rows, up to 30,000.
         random_state: Seeds ``fit`` and ``sample``.
@@ -36,18 +42,23 @@ class FlowRegressor(NumericTargets, FlowEstimator):
         verbose: Whether to show a progress bar.
 
     Attributes:
-        density_: The fitted Gaussian and flow.
+        schema_: How each column was read.
+        density_: The fitted Gaussian and flow, over the latents of y's support.
         history_: The training curves; ``best_epoch`` is 0 if the flow was not kept.
     """
 
     def __init__(
         self,
         *,
+        target: str | Mapping[Any, str] = "auto",
+        kinds: Mapping[Any, str] | None = None,
         max_steps: int | None = None,
         random_state: Any = None,
         device: Any = None,
         verbose: bool = False,
     ) -> None:
+        self.target = target
+        self.kinds = kinds
         self.max_steps = max_steps
         self.random_state = random_state
         self.device = device
@@ -59,16 +70,19 @@ class FlowRegressor(NumericTargets, FlowEstimator):
     ) -> Self:
         """Fit to ``X`` and ``y``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
         self._check_supervised(y, X_val, y_val)
-        self.table_ = TableEncoder().fit(checked_table(self, X, reset=True, min_rows=MIN_ROWS))
-        self._learn_targets(y)
-        check_like_training(X, X_val)
-        held_out = None if X_val is None else self._pair(X_val, y_val)
-        self._train(self._pair(X, y), held_out, groups)
+        matrix, schema = self._learn_table(X), self.schemas_["X"]
+        self.inputs_ = Features(schema, matrix, scaled=False, most_categories=MOST_CATEGORIES)
+        y, held_out = self._learn_targets(y, matrix), None
+        self._check_kinds()
+        if X_val is not None:
+            given = self._read_validation(X_val, matrix)
+            held_out = self._latents(self._targets(y_val, len(given))), self.inputs_(given[:])
+        self._train((self._latents(y), self.inputs_(matrix[:])), held_out, groups)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean of y, and if asked its standard deviation, by quadrature over the noise."""
-        check_is_fitted(self)
+        matrix = self._read(X)
         # Points from a wider Normal, weighted back, reach tails that hold 1 row in 100,000.
         width = 1 + 0.7 / self.density_.flow.space.size**0.5
         noise = width * self._even_noise(MOMENT_DRAWS)
@@ -77,36 +91,86 @@ class FlowRegressor(NumericTargets, FlowEstimator):
         noise = noise - (weights * noise).sum(0)
         noise = noise @ torch.linalg.cholesky(noise.T @ (weights * noise)).inverse().T
 
-        def moments(y: Tensor) -> Tensor:
-            mean = (weights[..., None] * y).sum(0)
-            return torch.stack([mean, (weights[..., None] * (y - mean).square()).sum(0).sqrt()])
+        def moments(latents: Tensor, _: Batch) -> tuple[Tensor, Tensor]:
+            shares = weights.repeat_interleave(len(latents) // len(noise), 0)[..., None]
+            return self.support_.moments(latents, shares / shares.sum())
 
-        mean, std = self._over_rows(X, noise, moments)
-        return (mean, std) if return_std else mean
-
-    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The central interval that holds each target with probability ``level``."""
-        check_is_fitted(self)
-        ends = interval_ends(level)
-        if self.density_.flow.space.size == 1:  # the flow is then increasing, and carries quantiles
-            low, high = self._over_rows(X, torch.special.ndtri(ends).view(2, 1), lambda y: y)
-        else:
-            noise = self._even_noise(max(QUANTILE_DRAWS, round(20 / (1 - level))))
-            low, high = self._over_rows(X, noise, lambda y: y.quantile(ends, 0))
-        return low, high
-
-    @torch.no_grad()
-    def log_prob(self, X: Any, y: Any) -> np.ndarray:
-        """Each row's log density of ``y``, jointly over the targets and in their units."""
-        check_is_fitted(self)
-        return self.density_.log_prob(*self._pair(X, y)).numpy()
+        mean, variance = map(self._shaped, self._over_draws(matrix, noise, moments))
+        return (mean, variance**0.5) if return_std else mean
 
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Draws ``(n_samples, rows[, targets])``. ``random_state`` defaults to the estimator's."""
-        check_is_fitted(self)
-        context = self._context(X)
-        noise = self._noise(n_samples, (len(context),), random_state)
-        return self._shaped(self._decode(noise, context))
+        matrix, seed = self._read(X), self._seed(random_state)
+        noise = self._noise(n_samples, (len(matrix),), random_state)
+        return self._draws(matrix, noise, np.random.default_rng(seed))
+
+    def _draws(self, matrix: Matrix, noise: Tensor, generator: np.random.Generator) -> np.ndarray:
+        """The values that ``noise`` leads to, each from a random completion of its row."""
+
+        def draw(batch: Batch) -> list[Tensor]:
+            own = noise[:, batch.positions]
+            if len(batch.completions) == 1:
+                latents = self._decode(own, batch.x)
+            else:
+                chosen = generator.integers(DONORS, size=own.shape[:2])
+                context = torch.stack(batch.completions)[chosen, np.arange(len(batch.x))]
+                latents = self._decode(own.flatten(0, 1), context.flatten(0, 1)).view(own.shape)
+            return [self.support_.observe(latents).transpose(0, 1)]
+
+        (draws,) = self.inputs_.over_rows(matrix, draw, max(1, BLOCK_DRAWS // len(noise)))
+        return self._shaped(draws.swapaxes(0, 1))
+
+    @torch.no_grad()
+    def _quantiles(self, matrix: Matrix, levels: Tensor) -> np.ndarray:
+        def quantiles(batch: Batch) -> list[Tensor]:
+            if self._is_increasing and len(batch.completions) == 1:
+                latents = self._decode(torch.special.ndtri(levels).view(-1, 1, 1), batch.x)
+            else:
+                noise = self._even_noise(max(QUANTILE_DRAWS, round(10 / rarest)))
+                latents = torch.cat(
+                    [
+                        self._latents_of(part, noise).quantile(levels, 0)
+                        for part in _parts(batch, noise)
+                    ],
+                    1,
+                )
+            return [self.support_.observe(latents).transpose(0, 1)]
+
+        rarest = float(levels.minimum(1 - levels).min())
+        return self.inputs_.over_rows(matrix, quantiles, max(1, BLOCK_DRAWS // len(levels)))[0]
+
+    @torch.no_grad()
+    def _cdf(self, matrix: Matrix, y: Tensor) -> np.ndarray:
+        ends = self.support_.threshold(y)
+
+        def of_draws(latents: Tensor, batch: Batch) -> list[Tensor]:
+            return [(latents <= ends[batch.positions]).double().mean(0)]
+
+        def exact(batch: Batch) -> list[Tensor]:
+            each = [
+                cells.to_source(self.density_, ends[batch.positions], x) for x in batch.completions
+            ]
+            return [torch.special.ndtr(torch.stack(each)).mean(0)]
+
+        if self._is_increasing:
+            return self.inputs_.over_rows(matrix, exact, BLOCK_DRAWS)[0]
+        return self._over_draws(matrix, self._even_noise(QUANTILE_DRAWS), of_draws)[0]
+
+    @torch.no_grad()
+    def _log_prob(self, matrix: Matrix, y: Tensor) -> np.ndarray:
+        def log_prob(batch: Batch) -> list[Tensor]:
+            given = y[batch.positions].repeat(count := len(batch.completions), 1)
+            each = cells.log_score(
+                self.density_, self.support_, given, torch.cat(batch.completions)
+            )
+            return [each.view(count, -1).logsumexp(0) - math.log(count)]
+
+        return self.inputs_.over_rows(matrix, log_prob, BLOCK_DRAWS)[0]
+
+    @property
+    def _is_increasing(self) -> bool:
+        """A flow in one dimension is, and so carries quantiles."""
+        return self.density_.flow.space.size == 1
 
     def _even_noise(self, draws: int) -> Tensor:
         """At least ``draws`` standard Normal points, spread evenly."""
@@ -116,24 +180,26 @@ class FlowRegressor(NumericTargets, FlowEstimator):
         uniform = torch.quasirandom.SobolEngine(size).draw(draws, dtype=torch.float64)
         return torch.special.ndtri(uniform + 0.5 / draws)
 
-    def _over_rows(self, X: Any, noise: Tensor, summary: Callable[[Tensor], Tensor]) -> np.ndarray:
-        context = self._context(X)
-        parts = blocks(len(context), max(1, BLOCK_DRAWS // len(noise)))
-        return self._shaped(
-            torch.cat([summary(self._decode(noise[:, None], context[p])) for p in parts], 1)
-        )
+    def _over_draws(
+        self, matrix: Matrix, noise: Tensor, summary: Callable[[Tensor, Batch], Any]
+    ) -> list[np.ndarray]:
+        def work(batch: Batch) -> Any:
+            return summary(self._latents_of(batch, noise), batch)
 
-    def _shaped(self, values: Tensor) -> np.ndarray:
-        return values.reshape(values.shape[:2] + self.target_shape_).numpy()
+        return self.inputs_.over_rows(matrix, work, max(1, BLOCK_DRAWS // len(noise)))
 
-    def _context(self, X: Any) -> Tensor:
-        return torch.tensor(self.table_.transform(checked_table(self, X, reset=False)))
-
-    def _pair(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
-        context = self._context(X)
-        return torch.tensor(self._target_matrix(y, len(context))), context
+    def _latents_of(self, batch: Batch, noise: Tensor) -> Tensor:
+        """``(draws, rows, targets)``: where each point of ``noise`` leads, for each completion."""
+        latents = self._decode(noise[:, None], torch.cat(batch.completions))
+        return latents.reshape(-1, len(batch.x), latents.shape[-1])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
         return tags
+
+
+def _parts(batch: Batch, noise: Tensor) -> Iterator[Batch]:
+    size = max(1, BLOCK_DRAWS // (len(noise) * len(batch.completions)))
+    for part in blocks(len(batch.x), size):
+        yield Batch(batch.positions[part], batch.x[part], [x[part] for x in batch.completions])

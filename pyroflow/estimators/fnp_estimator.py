@@ -1,8 +1,8 @@
 """What the FNP estimators share: fitting, working in blocks, parents and novelty."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -11,18 +11,20 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor, nn
 
 from pyroflow.estimators import splits
-from pyroflow.estimators.base import MIN_ROWS, Estimator, fit_method
-from pyroflow.estimators.inputs import Columns, Converted, Images, Inputs, take
-from pyroflow.estimators.tables import checked_table
-from pyroflow.estimators.validation import check_like_training
+from pyroflow.estimators.base import MIN_ROWS, Estimator, check_rows, fit_method
+from pyroflow.estimators.features import Batch, Converted, Features, Images, Inputs
 from pyroflow.inference import defaults
 from pyroflow.inference.defaults import Examples, Plan, Split
 from pyroflow.modes import forked
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.rows import row_keys
+from pyroflow.tables.frames import as_pandas, library_of, take
+from pyroflow.tables.schema import Matrix
 
 BLOCK_ROWS = 2048
+MANY_CLASSES = 300  # with each so many more, a row in doubt gets fewer completions
+BLOCK_PARAMETERS = 2**19  # of all members, for the rows of a block
 
 
 class _Start(NamedTuple):
@@ -33,18 +35,22 @@ class _Start(NamedTuple):
 
 
 class FNPEstimator(Estimator):
-    columns_: list[Any]
     start_: _Start
+    inputs_: Inputs
+    references_: np.ndarray
+    _allowed: ClassVar = {"accept_sparse": "csr", "allow_nd": True}
 
     def __init__(
         self,
         *,
+        kinds: Mapping[Any, str] | None = None,
         max_steps: int | None = None,
         warm_start: bool = False,
         random_state: Any = None,
         device: Any = None,
         verbose: bool = False,
     ) -> None:
+        self.kinds = kinds
         self.max_steps = max_steps
         self.warm_start = warm_start
         self.random_state = random_state
@@ -70,39 +76,46 @@ class FNPEstimator(Estimator):
         self._check_supervised(y, X_val, y_val)
         splits.check_one_way(groups, given := X_val is not None)
         earlier = dict(vars(self)) if self.warm_start and hasattr(self, "start_") else {}
-        as_given, X = X, self._checked(X, reset=True, min_rows=MIN_ROWS)
-        check_like_training(as_given, X_val)
-        weight = _weights(sample_weight, X.shape[0])
-        self._learn(X, y, (weight > 0).numpy())
+        X, y, groups, weight, used = self._weighted(X, y, groups, sample_weight)
+        matrix = self._learn(X, y)
         learned = dict(vars(self))
         folds: list[Split] = []
         if earlier and self._continues(earlier):
             self.__dict__.update(earlier)
-            data = self._examples(X, y, weight)
+            data = self._examples(self._as_learned(X), y, weight)
             with forked():  # so that a fresh start is that of a new estimator
                 folds, keys = self._folds(data, groups, given, self.start_)
         if not (warm := bool(folds)):
             self.__dict__.update(learned)
-            data = self._examples(X, y, weight)
+            data = self._examples(matrix, y, weight)
             folds, keys = self._folds(data, groups, given, None)
         held_out = self._given(X_val, y_val, data) if given else None
         self._train(data, folds, held_out, keys, warm)
+        self.references_ = used[self.references_]
         return self
 
     def parents(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """Each row's ``k`` most probable parents: training positions, and edge probabilities."""
         indices, probabilities = self._over_rows(
-            X, lambda x, _: self.program_.parents(x.nan_to_num(), k)
+            self._read(X), lambda batch: self.program_.parents(batch.x, k)
         )
         return self.references_[indices], probabilities
 
     def novelty(self, X: Any) -> np.ndarray:
-        """How far each row lies from the training rows, in their usual spacing."""
-        return self._over_rows(X, lambda x, _: [self.program_.novelty(x.nan_to_num())])[0]
+        """How far each row lies from the training rows, in their usual spacing.
+
+        An unseen category, or a change in a column that was constant, adds as much as the
+        strangest validation row had.
+        """
+        matrix = self._read(X, report=False)
+        (distances,) = self._over_rows(matrix, lambda batch: [self.program_.novelty(batch.x)])
+        parts = self.inputs_.blocks(len(matrix))
+        surprise = np.concatenate([self.inputs_.surprise(matrix[part]) for part in parts])
+        return distances + surprise * max(1.0, 1.01 * self.validation_novelty_[-1])
 
     def embed(self, X: Any) -> np.ndarray:
         """Each row's u, the point from which its parents are chosen."""
-        return self._over_rows(X, lambda x, _: [self.program_.embed(x.nan_to_num())])[0]
+        return self._over_rows(self._read(X), lambda batch: [self.program_.embed(batch.x)])[0]
 
     def novelty_threshold(self, false_alarm_rate: float = 0.05) -> float:
         """The novelty that at most this share of rows like the validation rows will exceed."""
@@ -119,37 +132,54 @@ class FNPEstimator(Estimator):
     def _networks(self) -> list[nn.Module]:
         return [*super()._networks(), *(self.start_.programs if hasattr(self, "start_") else ())]
 
-    def _learn_y(self, y: Any, used: np.ndarray) -> Any:
-        """Learn to convert y from the ``used`` rows. Return what a warm start must share."""
+    def _learn_y(self, y: Any, matrix: Matrix) -> None:
         raise NotImplementedError
 
-    def _convert_y(self, y: Any, rows: int, dtype: torch.dtype | None = None) -> Tensor:
+    def _convert_y(self, y: Any, rows: int) -> Tensor:
+        """Targets ``(rows, T)`` as read, or the positions of labels."""
         raise NotImplementedError
+
+    def _for_training(self, data: Examples, like: Examples) -> Examples:
+        """With y as the program takes it. ``like`` holds the training rows."""
+        return data
 
     def _continues(self, earlier: dict[str, Any]) -> bool:
         """Whether the ``earlier`` attributes' conversions suit the data just learned."""
-        return earlier["layout_"] == self.layout_
+        first, second = (
+            inputs.meaning(state["schemas_"]["X"]) if isinstance(inputs, Features) else inputs.shape
+            for state in (earlier, vars(self))
+            for inputs in [state["inputs_"]]
+        )
+        return first == second
 
-    def _learn(self, X: Any, y: Any, used: np.ndarray) -> None:
-        """Set up the conversions from the ``used`` rows."""
-        meaning = self._learn_y(y, used)
-        targets = self._convert_y(y, len(used))[used]
+    def _weighted(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> tuple[Any, ...]:
+        """The rows that have weight, their weights, and their positions."""
+        rows = self._checked(X, reset=True).shape[0]
+        weight, y = _weights(sample_weight, rows), as_pandas(y)
+        if groups is not None and np.shape(groups) != (rows,):
+            raise ValueError(f"groups has shape {np.shape(groups)}. Pass one label a row.")
+        if len(used := weight.nonzero()[:, 0].numpy()) < rows:
+            check_rows(y if hasattr(y, "__len__") else np.asarray(y), rows)
+            X = as_pandas(X) if library_of(X) != "numpy" else self._checked(X, reset=True)
+            X, y, groups = (None if part is None else take(part, used) for part in (X, y, groups))
+        return X, y, groups, weight[used], used
 
-        def numbers(rows: Any) -> np.ndarray:
-            chosen = targets[rows]
-            return (chosen if chosen.dim() > 1 else torch.nn.functional.one_hot(chosen)).numpy()
+    def _learn(self, X: Any, y: Any) -> Matrix:
+        """Set up the conversions, and return ``X`` as read."""
+        matrix = self._learn_table(X)
+        self._learn_y(y, matrix)
+        self._check_kinds()
+        schema = self.schemas_.get("X")
+        self.inputs_ = Images(matrix) if schema is None else Features(schema, matrix, scaled=True)
+        return matrix
 
-        counted = X if used.all() else take(X, used.nonzero()[0])
-        self.inputs_: Inputs = Images(counted) if X.ndim == 4 else Columns(counted, numbers)
-        self.layout_ = meaning, self.columns_, self.inputs_.layout
-
-    def _examples(self, X: Any, y: Any, weight: Tensor) -> Examples:
-        x = Converted(self.inputs_, X)
-        return Examples(x, self._convert_y(y, len(x)), weight, weight.nonzero()[:, 0])
+    def _examples(self, matrix: Matrix, y: Any, weight: Tensor) -> Examples:
+        x = Converted(self.inputs_, matrix)
+        return Examples(x, self._convert_y(y, len(x)), weight, torch.arange(len(x)))
 
     def _given(self, X: Any, y: Any, data: Examples) -> Examples:
-        X = self._checked(X)
-        given = self._examples(X, y, torch.ones(X.shape[0]))
+        matrix = self._read_validation(X, data.x.matrix)
+        given = self._examples(matrix, y, torch.ones(len(matrix)))
         known = self._keys(data).unique()
         # Among discrete rows, which repeat anyway, a copy is a real observation.
         repeated = torch.isin(self._keys(given), known).float().mean() > 0.5
@@ -168,18 +198,16 @@ class FNPEstimator(Estimator):
         self, data: Examples, groups: Any, given: bool, start: _Start | None
     ) -> tuple[list[Split], list[Split]]:
         """The folds' positions and keys; none if ``start`` cannot go on with these rows."""
-        rows, y = data.positions, data.y[data.positions]
+        rows, y = data.positions, data.y
         keys, labels = self._keys(data), None if y.is_floating_point() else y
         if given:
             same = start is None or torch.isin(start.keys[0].kept, keys).float().mean() >= 0.5
             folds = [Split(torch.arange(len(rows)), rows[:0])] if same else []
         else:
             if groups is None:
-                units = splits.copies(keys, row_keys(y))
-            elif np.shape(groups) == (len(data.y),):
-                units = torch.tensor(pd.factorize(np.asarray(groups).astype(str))[0])[rows]
+                units = splits.copies(keys, row_keys(y - y.median(0).values))
             else:
-                raise ValueError(f"groups has shape {np.shape(groups)}. Pass one label a row.")
+                units = torch.tensor(pd.factorize(np.asarray(groups).astype(str))[0])
             count = splits.FOLDS if len(rows) <= defaults.MAX_FOLD_ROWS else 1
             if not (folds := splits.make_folds(units, labels, groups is not None, count)):
                 raise ValueError(
@@ -188,8 +216,7 @@ class FNPEstimator(Estimator):
                 )
             if start is not None:
                 folds = splits.follow(folds, start.keys, keys, units, labels)
-        positions = [Split(rows[fold.kept], rows[fold.held]) for fold in folds]
-        return positions, [Split(keys[fold.kept], keys[fold.held]) for fold in folds]
+        return folds, [Split(keys[fold.kept], keys[fold.held]) for fold in folds]
 
     def _train(
         self,
@@ -199,6 +226,7 @@ class FNPEstimator(Estimator):
         keys: list[Split],
         warm: bool,
     ) -> None:
+        given, data = given and self._for_training(given, data), self._for_training(data, data)
         kept, images = data.at(folds[0].kept), len(self.inputs_.shape) == 3
         plan = Plan.of(len(kept.positions), images, self.max_steps, warm, self._fit_options)
         if warm:
@@ -213,52 +241,34 @@ class FNPEstimator(Estimator):
         # In float64 a row's answer does not depend on its block. Convolutions would be too slow.
         self.program_ = (fitted.program if images else fitted.program.double()).eval()
 
-    def _checked(self, X: Any, *, reset: bool = False, min_rows: int = 1) -> Any:
-        X = checked_table(
-            self, X, reset=reset, min_rows=min_rows, accept_sparse="csr", allow_nd=True
-        )
+    def _checked(self, X: Any, *, reset: bool = False) -> Any:
+        X = super()._checked(X, reset=reset)
         if X.ndim not in ((2, 4) if reset else (len(self.inputs_.shape) + 1,)):
             raise ValueError(
                 f"X has shape {X.shape}. Pass a table (n, columns) or images "
                 "(n, channels, height, width), the same kind to fit and to predict."
             )
-        return X if hasattr(X, "iloc") or not hasattr(X, "columns") else np.asarray(X)
+        return X
 
     @torch.inference_mode()
-    def _over_rows(self, X: Any, work: Callable[[Tensor, np.ndarray], Any]) -> list[Any]:
-        """``work(x, positions)`` in blocks, with its tensors joined in order."""
-        check_is_fitted(self)
-        X = self._checked(X)
-        results: list[np.ndarray] = []
-        positions = np.arange(X.shape[0])
-        for part in self.inputs_.blocks(len(positions), BLOCK_ROWS):
-            x = self.inputs_(take(X, part))
-            gaps = x.isnan().flatten(1).any(1)
-            for rows in (rows for rows in (gaps, ~gaps) if rows.any()):
-                where = positions[part][rows.numpy()]
-                found = [t.numpy() for t in work(x[rows], where)]
-                results = results or [
-                    np.empty((len(positions), *a.shape[1:]), a.dtype) for a in found
-                ]
-                for result, block in zip(results, found, strict=True):
-                    result[where] = block
-        return results
+    def _over_rows(self, matrix: Matrix, work: Callable[[Batch], Any]) -> list[Any]:
+        outcome = self.program_.outcome
+        most = min(BLOCK_ROWS, BLOCK_PARAMETERS // (outcome.members * (outcome.classes or 1)))
+        return self.inputs_.over_rows(matrix, work, max(1, most))
 
-    def _summarise(self, X: Any, summary: Callable[[Forecast], Any]) -> list[Any]:
-        return self._over_rows(X, lambda x, _: summary(self._forecast(x)))
+    def _summarise(self, matrix: Matrix, summary: Callable[[Forecast], Any]) -> list[Any]:
+        return self._over_rows(matrix, lambda batch: summary(self._forecast(batch)))
 
-    def _forecast(self, x: Tensor) -> Forecast:
-        return Forecast.average([*map(self.program_.forecast, self.inputs_.completions(x))])
+    def _forecast(self, batch: Batch) -> Forecast:
+        stride = min(4, 1 + (self.program_.outcome.classes or 0) // MANY_CLASSES)
+        completions = batch.completions[(stride // 2) % len(batch.completions) :: stride]
+        return Forecast.average([*map(self.program_.forecast, completions)])
 
-    def _log_prob(self, X: Any, y: Any) -> np.ndarray:
-        check_is_fitted(self)
-        X = self._checked(X)
-        targets = self._convert_y(y, X.shape[0], self.program_.calibration.reach.dtype)
+    def _log_prob(self, matrix: Matrix, y: Tensor) -> np.ndarray:
+        def log_prob(batch: Batch) -> list[Tensor]:
+            return [self._forecast(batch).distribution.log_prob(y[batch.positions]).double()]
 
-        def log_prob(x: Tensor, rows: np.ndarray) -> list[Tensor]:
-            return [self._forecast(x).distribution.log_prob(targets[rows]).double()]
-
-        return self._over_rows(X, log_prob)[0]
+        return self._over_rows(matrix, log_prob)[0]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "program_")

@@ -5,31 +5,26 @@ a trend or a shifted population cannot explain counts against a column.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
 
-from pyroflow.rows import as_plain
+from pyroflow.tables.schema import Matrix, Schema
 
 FAR = 2  # ranges of the training values; a trend leaves by the edge, and so starts nearer
 NARROW = 10  # times as close together as the training values around them
 MIN_TRAINING_VALUES, MIN_VALIDATION_VALUES = 10, 3
 MAX_COLUMNS, MAX_ENTRIES = 200, 2**20
 
-_REMEDY = (
+REMEDY = (
     'Prepare X_val as X was prepared: in a Pipeline, set transform_input=["X_val"] and '
     "enable metadata routing."
 )
 
 
-def check_like_training(X: Any, X_val: Any) -> None:
-    """Refuse ``X_val`` if it is in other units where X is scaled, or in a third of the columns."""
-    if X_val is None:
-        return
+def check_units(X: Matrix, X_val: Matrix, schema: Schema | None) -> None:
+    """Refuse other units where X is scaled, or in a third of the columns."""
     unlike, alike, judged, unscaled = [], 0, 0, []
-    for name, training, validation in _numeric_columns(X, X_val):
+    for name, training, validation in _numeric_columns(X, X_val, schema):
         training, validation = (values[np.isfinite(values)] for values in (training, validation))
         if len(training) < MIN_TRAINING_VALUES or len(np.unique(training)) < 3:
             continue  # a flag has no units
@@ -42,7 +37,7 @@ def check_like_training(X: Any, X_val: Any) -> None:
                 alike += _is_alike(training, validation)
     if unscaled or (len(unlike) > alike and 3 * len(unlike) >= judged):
         found = (unscaled or unlike)[0]
-        raise ValueError(f"X_val is wholly unlike the training rows: it has {found}. {_REMEDY}")
+        raise ValueError(f"X_val is wholly unlike the training rows: it has {found}. {REMEDY}")
 
 
 def _is_scaled(training: np.ndarray) -> bool:
@@ -84,45 +79,19 @@ def _span(values: np.ndarray) -> str:
     return f"{values.min():.3g} to {values.max():.3g}"
 
 
-def _numeric_columns(X: Any, X_val: Any) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+def _numeric_columns(
+    X: Matrix, X_val: Matrix, schema: Schema | None
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Each one's name and values in both. Pixels, and the entries of a sparse matrix, are one."""
-    X, X_val = map(_as_table, (X, X_val))
-    if hasattr(X, "columns") and hasattr(X_val, "columns"):
-        if missing := [name for name in X.columns if name not in X_val.columns]:
-            raise ValueError(f"X_val lacks the columns {missing}. {_REMEDY}")
-        X_val = X_val[list(X.columns)]
-    if X.ndim < 2 or X_val.ndim < 2 or np.prod(X.shape[1:]) != np.prod(X_val.shape[1:]):
-        raise ValueError(f"X_val has shape {X_val.shape}, but X has {X.shape}. {_REMEDY}")
-    if any(part.ndim > 2 or sparse.issparse(part) for part in (X, X_val)):
+    if schema is None or hasattr(X.source, "tocsr"):
         yield "values", _entries(X), _entries(X_val)
         return
-    X, X_val = pd.DataFrame(X), pd.DataFrame(X_val)
     for place in range(0, X.shape[1], 1 + X.shape[1] // MAX_COLUMNS):
-        if (column := X.iloc[:, place].infer_objects()).dtype.kind in "iuf":
-            name, given = f"column {X.columns[place]!r}", X_val.iloc[:, place]
-            if np.isnan(numbers := _numbers(given)).all() and given.notna().any():
-                raise ValueError(f"X_val has text in {name}, but X has numbers. {_REMEDY}")
-            yield name, _numbers(column), numbers
+        if (column := schema.columns[place]).kind == "number":
+            yield f"column {column.name!r}", X.column(place), X_val.column(place)
 
 
-def _as_table(X: Any) -> Any:
-    X = as_plain(X)
-    if sparse.issparse(X) or isinstance(X, pd.DataFrame):
-        return X
-    if hasattr(X, "columns"):  # another library's frame
-        return pd.DataFrame(np.asarray(X), columns=list(X.columns))
-    return np.asarray(X, dtype=object if isinstance(X, list | tuple) else None)
-
-
-def _entries(X: Any) -> np.ndarray:
+def _entries(X: Matrix) -> np.ndarray:
     """Those that are not 0, of as many rows as it takes."""
-    if sparse.issparse(X):
-        values = X.tocoo().data
-        values = values[:: 1 + len(values) // MAX_ENTRIES]
-    else:
-        values = np.asarray(X)[:: 1 + X.size // MAX_ENTRIES].ravel()
-    return _numbers(pd.Series(values[values != 0]))
-
-
-def _numbers(column: pd.Series) -> np.ndarray:
-    return pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    values = X[:: 1 + np.prod(X.shape) // MAX_ENTRIES]
+    return values[values != 0]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyroflow.flows.flow import Flow
 from pyroflow.nn.autoencoding import Decoder, Encoder
 from pyroflow.nn.heads import CountHead, NormalHead
-from pyroflow.nn.table import CountInputs, Schema, TableHead, TableInputs
+from pyroflow.nn.table import CountInputs, RowLayout, TableHead, TableInputs
 from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.posterior import Posterior
@@ -33,7 +33,7 @@ WIDE = 100  # columns; wider rows get larger networks, and fewer practice gaps
 class Design:
     """The choices that make a model. ``shape`` is a row's, before it is flattened."""
 
-    schema: Schema
+    schema: RowLayout
     shape: tuple[int, ...]
     likelihood: str = "auto"
     convolutional: bool = False

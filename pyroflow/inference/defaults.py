@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from pyroflow.nn.images import ConvEncoder
 from pyroflow.nn.members import PeriodicMLP
+from pyroflow.nn.support import Support
 from pyroflow.processes.residual.calibration import Trial, stopping_loss
 from pyroflow.processes.residual.classes import Classes
 from pyroflow.processes.residual.numeric import Numbers
@@ -26,6 +27,7 @@ MAX_HELD_OUT_ROWS = 10_000
 MAX_FOLD_ROWS = 2000
 FOLD_STEPS = 1000  # what further folds may cost in all
 ATOM_SHARE, ATOM_BLUR = 0.05, 0.15
+FOCUS = 2.0  # a smooth density needs noise over only part of a cell, and would be widened by more
 CLASS_STRENGTH = 0.2  # of the prior: a label holds less evidence than a number does
 CHECKS = 100
 
@@ -123,19 +125,21 @@ def _is_skewed(y: Tensor) -> bool:
     return bool(((ranked.mean(0) - ranked[len(ranked) // 2]).abs() > 0.2 * ranked.std(0)).any())
 
 
-def _blurred(data: Examples, like: Examples) -> Examples:
-    """Blur values that many rows of ``like`` share. A spike there would outweigh all else."""
-    if not data.y.is_floating_point():
-        return data
-    y = data.y.clone()
-    for column, known in zip(y.T, like.y[like.positions].T, strict=True):
+def latents(y: Tensor, like: Tensor, support: Support) -> Tensor:
+    """What a program trains on in place of ``y``, if the training targets are ``like``.
+
+    Values that many rows share and the support does not know of are blurred: a spike there would
+    outweigh all else.
+    """
+    found = support.dequantise(y, torch.rand_like(y).clamp(min=1e-12), FOCUS)
+    blurs = ATOM_BLUR * (like - like.median(0).values).abs().mean(0)
+    is_plain = ~support.is_mass(y)
+    for place, known in enumerate(like.T):
         values, counts = known.unique(return_counts=True)
-        shared = torch.isin(
-            column[data.positions], values[counts > max(2, ATOM_SHARE * len(known))]
-        )
-        rows, spread = data.positions[shared], (known - known.median()).abs().mean()
-        column[rows] += ATOM_BLUR * spread * torch.randn(len(rows))
-    return data._replace(y=y)
+        shared = torch.isin(y[:, place], values[counts > max(2, ATOM_SHARE * len(known))])
+        shared &= is_plain[:, place]
+        found[shared, place] += blurs[place] * torch.randn(int(shared.sum()))
+    return found
 
 
 def _for_scoring(held_out: Examples) -> tuple[Tensor, Tensor, Tensor]:
@@ -172,7 +176,6 @@ def train(
         given: Rows to hold out in place of the first fold's.
         plan: The schedule of every run.
     """
-    given, data = given and _blurred(given, data), _blurred(data, data)
 
     def begin(start: ResidualFNP) -> ResidualFNP:
         _observe(fnp := copy.deepcopy(start), data)

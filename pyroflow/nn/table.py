@@ -10,36 +10,34 @@ from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, so
 
 from pyroflow.module import Module
 from pyroflow.nn.standardizer import Standardizer, compress, expand, log_stretch
+from pyroflow.nn.support import Support
 
 MIN_SCALE = 0.003
 _LIMIT = 30.0  # standard deviations; no network is trained on inputs further out
 
 
-class Schema(nn.Module):
+class RowLayout(nn.Module):
     """What a row's columns are: standardised numbers, then bits, then positions among categories.
 
     Args:
-        step: For each number, the spacing of the grid through 0 that it lies on; 0 for none.
-        low: The edge at which a number's values pile up, or minus infinity.
-        high: Likewise.
+        support: That of the numbers.
         heavy: Whether a number's tails are drawn in by asinh.
         bits: The count of 0/1 columns.
         levels: How many categories each of the last columns has.
     """
 
-    step: Tensor
-    low: Tensor
-    high: Tensor
     heavy: Tensor
 
-    def __init__(
-        self, step: Tensor, low: Tensor, high: Tensor, heavy: Tensor, bits: int, levels: list[int]
-    ) -> None:
+    def __init__(self, support: Support, heavy: Tensor, bits: int, levels: list[int]) -> None:
         super().__init__()
-        for name, value in {"step": step, "low": low, "high": high, "heavy": heavy}.items():
+        for name, value in {**support._asdict(), "heavy": heavy}.items():
             self.register_buffer(name, value)
-        self.sizes, self.levels = [len(step), bits, len(levels)], levels
-        self.output_sizes = [len(step), len(step), bits, sum(levels)]
+        self.sizes, self.levels = [len(heavy), bits, len(levels)], levels
+        self.output_sizes = [len(heavy), len(heavy), bits, sum(levels)]
+
+    @property
+    def support(self) -> Support:
+        return Support(*(self._buffers[name] for name in Support._fields))
 
     def spread_out(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The numbers with tails drawn in, and all else as 0/1 columns. Gaps stay NaN."""
@@ -55,7 +53,7 @@ class TableInputs(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, schema: Schema, sample: Tensor) -> None:
+    def __init__(self, schema: RowLayout, sample: Tensor) -> None:
         super().__init__()
         self.schema = schema
         self.register_buffer("centre", torch.cat(schema.spread_out(sample), -1).nanmean(0))
@@ -87,14 +85,14 @@ class CountInputs(nn.Module):
 
 
 class TableHead(Module):
-    """The conditional over a :class:`Schema`'s rows, whose columns are independent given a context.
+    """A conditional over rows of a :class:`RowLayout`, whose columns are independent.
 
     Args:
         schema: What the columns are.
         network: Maps the context to ``sum(schema.output_sizes)`` outputs.
     """
 
-    def __init__(self, schema: Schema, network: nn.Module) -> None:
+    def __init__(self, schema: RowLayout, network: nn.Module) -> None:
         super().__init__()
         self.schema, self.network = schema, network
 
@@ -112,14 +110,14 @@ class _Parameters(NamedTuple):
 class Entries(TorchDistribution):
     """One batch entry for each column: logistic numbers, Bernoulli bits and categories.
 
-    A number on a grid gets the mass of its cell over the cell's width, and one at an edge all the
-    mass beyond. So tied values cannot make the density grow without bound.
+    The logistic is over the latents of the numbers' support, so tied values cannot make the density
+    grow without bound.
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
     support = constraints.real
 
-    def __init__(self, schema: Schema, outputs: Tensor) -> None:
+    def __init__(self, schema: RowLayout, outputs: Tensor) -> None:
         self.schema, self.outputs = schema, outputs
         super().__init__(torch.Size([*outputs.shape[:-1], sum(schema.sizes)]), validate_args=False)
 
@@ -140,8 +138,7 @@ class Entries(TorchDistribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         loc, scale, logits, categories = self.expand(self.shape(sample_shape))._parameters()
         numbers = self._numbers(loc + scale * torch.rand_like(loc).logit(1e-7))
-        step = self.schema.step
-        numbers = ((numbers / step).round() * step).where(step > 0, numbers)
+        numbers = self.schema.support.on_grid(numbers)
         labels = [_categorical(scores).sample()[..., None] for scores in categories]
         return torch.cat([numbers, logits.sigmoid().bernoulli(), *labels], -1)
 
@@ -158,22 +155,26 @@ class Entries(TorchDistribution):
         return _Parameters(loc, softplus(raw_scale) + MIN_SCALE, bits, categories)
 
     def _numbers(self, compressed: Tensor) -> Tensor:
-        values = expand(compressed.clamp(-100, 100), self.schema.heavy)
-        return values.clamp(self.schema.low, self.schema.high)
+        return self.schema.support.unrounded(expand(compressed.clamp(-100, 100), self.schema.heavy))
 
     def _number_log_prob(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-        schema = self.schema
-        lower, upper = (compress(x + side * schema.step, schema.heavy) for side in (-0.5, 0.5))
-        slope = (-log_stretch(lower.abs().maximum(upper.abs()), schema.heavy)).exp()
-        width = (upper - lower).maximum(schema.step * slope)  # far out, the difference rounds to 0
+        cells, heavy = self.schema.support.cells(x), self.schema.heavy
+        has_lower, has_upper = cells.lower.isfinite(), cells.upper.isfinite()
+        lower = compress(cells.lower.where(has_lower, cells.point), heavy)
+        upper = compress(cells.upper.where(has_upper, cells.point), heavy)
+        width = upper - lower
+        is_wide = width > 1e-3 * (1 + lower.abs())  # or it is mostly rounding error
+        log_ratio = cells.log_slope - log_stretch(lower, heavy)
+        log_ratio = (width.log() - cells.log_unit).where(is_wide, log_ratio)
         # A cell's mass is P(above its lower end) P(below its upper end) (1 - exp(-width / scale)).
         above, below = logsigmoid((loc - lower) / scale), logsigmoid((upper - loc) / scale)
-        on_grid = schema.step > 0
-        cell = (-(-width.where(on_grid, 1) / scale).expm1()).log()
-        cell = cell.where(on_grid, -scale.log() - log_stretch(lower, schema.heavy))
-        at_low, at_high = x <= schema.low + schema.step / 4, x >= schema.high - schema.step / 4
-        log_prob = above * ~at_low + below * ~at_high + cell * ~(at_low | at_high)
-        return log_prob - schema.step.where(on_grid, 1).log()
+        reach = (width / scale).clamp(min=1e-9)
+        inside = (-(-reach).expm1() / reach / scale).log() + log_ratio
+        return (
+            above * has_lower
+            + below * has_upper
+            + inside.where(has_lower & has_upper, -cells.log_unit)
+        )
 
 
 def _categorical(logits: Tensor) -> dist.Categorical:

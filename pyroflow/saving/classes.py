@@ -12,17 +12,17 @@ from torch import nn
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 
+from pyroflow.saving.migrations import FORMER
+
 _BY_MODULE = {
     "estimators.autoencoder": "FPAutoencoder",
-    "estimators.codec": "Codec",
+    "estimators.codec": "RowCodec=Codec",
+    "estimators.features": "Features Images OneHot Scaling",
     "estimators.flow_density": "FlowDensity",
     "estimators.flow_regressor": "FlowRegressor",
     "estimators.fnp_classifier": "FNPClassifier",
     "estimators.fnp_estimator": "_Start",
     "estimators.fnp_regressor": "FNPRegressor",
-    "estimators.inputs": "Columns Covariates Images _Scaling",
-    "estimators.numbers": "Number",
-    "estimators.tables": "TableEncoder",
     "flows.couplings": "OptimalTransport",
     "flows.flow": "Flow",
     "flows.paths": "LinearPath TrigonometricPath",
@@ -45,7 +45,8 @@ _BY_MODULE = {
     "nn.members": "MemberLinear MemberMLP PeriodicMLP",
     "nn.networks": "MLP SetEncoder",
     "nn.standardizer": "Standardizer",
-    "nn.table": "CountInputs Schema TableHead TableInputs",
+    "nn.support": "Support",
+    "nn.table": "CountInputs RowLayout TableHead TableInputs",
     "processes.calibrated": "Calibration",
     "processes.fnp": "FNP",
     "processes.fpvae": "FPVAE",
@@ -58,6 +59,11 @@ _BY_MODULE = {
     "processes.residual.embedding": "Embedding",
     "processes.residual.numeric": "Numbers",
     "processes.residual.program": "ResidualFNP",
+    "tables.categories": "Categories",
+    "tables.columns": "Column",
+    "tables.dates": "Calendar Durations",
+    "tables.numerals": "Numerals",
+    "tables.schema": "TableSchema=Schema",
     "training.run": "History",
 }
 _OURS = {
@@ -66,6 +72,7 @@ _OURS = {
     for entry in entries.split()
 }
 _NAMES = {place: name for name, place in _OURS.items()}
+_FORMER = {name: cls for classes in FORMER.values() for name, cls in classes.items()}
 _STOCK_MODULES = "torch.nn.modules.", "torch.distributions.", "pyro.distributions."
 _STOCK_BASES = nn.Module, Distribution, Transform, Constraint
 FUNCTIONS = {
@@ -88,7 +95,7 @@ def named(name: str) -> Any:
     if name in _OURS:
         module, attribute = _OURS[name]
         return getattr(importlib.import_module(module), attribute)
-    if (cls := _stock(name)) is None:
+    if (cls := _FORMER.get(name) or _stock(name)) is None:
         raise LookupError(f"it names {name!r}, which is no layer or distribution of torch or Pyro")
     return cls
 

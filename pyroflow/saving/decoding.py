@@ -15,7 +15,7 @@ from torch.distributions import Transform
 from pyroflow import store
 from pyroflow.module import Module
 from pyroflow.reach import REGISTERED, entry_points
-from pyroflow.saving import autoguides, classes, params
+from pyroflow.saving import autoguides, classes, migrations, params
 from pyroflow.saving.encoding import blank_state, parts_of, stock_name
 from pyroflow.saving.values import KINDS
 
@@ -120,6 +120,7 @@ class Decoder:
             return cls(**self._state(entry["state"], live, path))
         self.built[number] = new = object.__new__(cls)
         state = self._state(entry["state"], live, path)
+        state = migrations.estimator_state(cls, state) if isinstance(new, BaseEstimator) else state
         getattr(new, "__setstate__", vars(new).update)(blank_state(cls) | state)
         return new
 
@@ -132,6 +133,11 @@ class Decoder:
 
     def _update(self, live: Any, saved: dict[str, Any], path: str) -> Any:
         state = self._state(saved, live, path)
+        state = (
+            migrations.estimator_state(type(live), state)
+            if isinstance(live, BaseEstimator)
+            else state
+        )
         state.pop("_given_name", None)
         for kind in REGISTERED if isinstance(live, nn.Module) else ():
             _check_same_names(path, getattr(live, kind), state[kind])

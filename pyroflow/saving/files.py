@@ -1,15 +1,20 @@
-"""``save`` and ``load``."""
+"""``save``, ``load`` and ``upgrade``."""
 
 import os
+import sys
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
+import joblib
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from pyroflow import archive
+from pyroflow.estimators.base import Estimator
 from pyroflow.modes import TURN
-from pyroflow.saving import classes
+from pyroflow.saving import classes, migrations
 from pyroflow.saving.decoding import Decoder, Mismatch
 from pyroflow.saving.encoding import Encoder, stock_name
 from pyroflow.training.programs import Program
@@ -65,3 +70,29 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
             raise archive.altered(path, error) from error
         decoder.apply()
     return model
+
+
+@torch.inference_mode(False)
+def upgrade(path: str | os.PathLike[str]) -> Any:
+    """Open a pickle or joblib dump that holds estimators of format 1, such as a ``Pipeline``.
+
+    **It runs any code that the file names**, as ``pickle`` does: open only files that you trust.
+    """
+    restore = Estimator.__setstate__
+
+    def migrate(estimator: Estimator, state: dict[str, Any]) -> None:
+        restore(estimator, migrations.estimator_state(type(estimator), state))
+
+    former = {
+        name: SimpleNamespace(**{**vars(sys.modules.get(name, SimpleNamespace())), **named})
+        for name, named in migrations.FORMER.items()
+    }
+    with TURN, patch.object(Estimator, "__setstate__", migrate):
+        present = {name: sys.modules[name] for name in former if name in sys.modules}
+        sys.modules.update(former)  # type: ignore[arg-type]
+        try:
+            return joblib.load(path)
+        finally:
+            for name in former:
+                del sys.modules[name]
+            sys.modules.update(present)

@@ -38,14 +38,14 @@ class Classes(Outcome):
         return super().forward(features).log_softmax(-1)
 
     def messages(self, own: Tensor, y: Tensor) -> Tensor:
-        observed = nn.functional.one_hot(y, self.classes).to(own)
-        return torch.cat([observed[:, None].expand_as(own), own.exp()], -1)
+        """The label, which all members share, and then each member's probabilities."""
+        return torch.cat([nn.functional.one_hot(y, self.classes).to(own)[:, None], own.exp()], 1)
 
     def combine(
         self, own: Tensor, parents: Evidence | None, settings: Tensor | None, shares: Tensor
     ) -> Tensor:
         if parents is not None:
-            observed, expected = (parents.z + self._CHANCE).chunk(2, -1)
+            observed, expected = (parents.z + self._CHANCE).tensor_split([1], -2)
             ratio = observed / expected
             # A class that the parents have and the network rules out comes back by addition.
             surplus = (self._CHANCE * (ratio - 1)).clamp(min=1e-30)

@@ -47,7 +47,7 @@ class Forecast(NamedTuple):
         fallback: Their parameters, ``(N, O, P)``.
     """
 
-    outcome: Outcome
+    outcome: Any
     log_weights: Tensor
     parameters: Tensor
     log_orphan: Tensor

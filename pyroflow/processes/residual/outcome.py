@@ -15,7 +15,7 @@ from pyroflow.nn.standardizer import Standardizer
 
 
 class Evidence(NamedTuple):
-    """A row's parents: their pooled message ``(..., N, M, Z)``, and how close they lie ``(N,)``."""
+    """A row's parents: their pooled ``messages``, and how close they lie ``(N,)``."""
 
     z: Tensor
     closeness: Tensor

@@ -33,6 +33,7 @@ from pyroflow.processes.step import Step
 from pyroflow.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 
 SHARED_ENCODER_MEMBERS = 4
+_BLOCK_PARAMETERS = 2**16  # of one member
 _RISE_STEPS, _FADE_STEPS, _LEAST = 30, 300, 0.125
 
 
@@ -45,7 +46,7 @@ class _Index(NamedTuple):
     offset: Tensor
     bandwidths: Tensor
     spacing: Tensor
-    messages: Tensor | None
+    messages: Tensor | None = None
 
 
 class ResidualFNP(Module):
@@ -292,14 +293,22 @@ class ResidualFNP(Module):
         parts = self.encoder, self.outcome, self.embedding, *filter(None, [self.labels])
         sources = tensors_of(*parts)
         if (index := self._cache.get(sources)) is None:
-            own, raw = self.encode(self.reference.rows)
+            size = max(1, min(BLOCK_ROWS, _BLOCK_PARAMETERS // self.outcome.marginal().numel()))
+            count = self.reference.count
+            raw, *messages = collect(map(self._as_parents, blocks(count, size)), count)
             centre, scale = self.embedding.units(raw)
             u, k = (raw - centre) / scale, self.neighbours
             offset = neighbours.search_offset(u)
-            messages = None if self.labels is None else self.outcome.messages(own, self.labels.rows)
             sizes = neighbours.reference_bandwidths(u, k), neighbours.spacing(u, k)
-            self._cache.put(sources, index := _Index(centre, scale, u, offset, *sizes, messages))
+            self._cache.put(sources, index := _Index(centre, scale, u, offset, *sizes, *messages))
         return index
+
+    def _as_parents(self, part: slice) -> list[Tensor]:
+        """Some references' u before its scaling, and their messages if they have labels."""
+        own, raw = self._encode_in_blocks(take_rows(self.reference.rows, part))
+        if self.labels is None:
+            return [raw]
+        return [raw, self.outcome.messages(own, self.labels.rows[part])]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         self._cache = ReferenceCache()  # it does not watch reference_x, which may be large

@@ -73,12 +73,10 @@ class StudentMixture(TorchDistribution):
     @torch.no_grad()
     def cdf(self, value: Tensor) -> Tensor:
         """Entry by entry: each is the marginal's."""
-        from scipy.special import stdtr
-
         z = (self._by_component(value) - self.loc) / self.scale
         used = (self.log_weights > math.log(_TOLERANCE))[..., None].expand_as(z)
-        found = stdtr(self.df.expand_as(z)[used].numpy(force=True), z[used].numpy(force=True))
-        return self._average(torch.zeros_like(z).masked_scatter(used, z.new_tensor(found)))
+        found = student_cdf(self.df.expand_as(z)[used], z[used])
+        return self._average(torch.zeros_like(z).masked_scatter(used, found))
 
     @torch.no_grad()
     def icdf(self, value: Any) -> Tensor:
@@ -119,3 +117,9 @@ class StudentMixture(TorchDistribution):
 
 def student_log_prob(value: Tensor, df: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
     return StudentT(df, loc, scale, validate_args=False).log_prob(value)
+
+
+def student_cdf(df: Tensor, z: Tensor) -> Tensor:
+    from scipy.special import stdtr
+
+    return z.new_tensor(stdtr(df.numpy(force=True), z.numpy(force=True)))

@@ -1,0 +1,123 @@
+"""What the two regressors share: their targets' schema and support, and what follows from those."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import RegressorMixin
+from sklearn.utils.validation import check_array, check_is_fitted
+from torch import Tensor
+
+from pyroflow.checks import check_size
+from pyroflow.estimators.base import Estimator, check_level, check_rows, target_table
+from pyroflow.nn.support import Support
+from pyroflow.tables.schema import Schema
+from pyroflow.tables.supports import CHOICES, check_choice, infer_support
+
+
+class Regressor(RegressorMixin, Estimator):
+    """One target or several, which may come by name in any order."""
+
+    target: Any
+    support_: Support
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R^2 of :meth:`predict`."""
+        check_is_fitted(self)
+        return super().score(X, self._shaped(self._targets(y).numpy()), sample_weight)
+
+    def predict_quantiles(self, X: Any, q: Any) -> np.ndarray:
+        """Each target's quantiles at the probabilities ``q``: ``(len(q), rows[, targets])``."""
+        check_is_fitted(self)
+        levels = np.asarray(q, dtype=np.float64)
+        if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+            raise ValueError(f"q is {q}. Pass probabilities between 0 and 1, such as [0.1, 0.5].")
+        matrix = self._read(X)
+        check_size("The length of q", levels.size, len(matrix))
+        found = self._quantiles(matrix, torch.tensor(levels.ravel())).swapaxes(0, 1)
+        return self._shaped(found if levels.ndim else found[0])
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval that holds each target with probability ``level``, or more."""
+        low, high = self.predict_quantiles(X, [(1 - check_level(level)) / 2, (1 + level) / 2])
+        return low, high
+
+    def cdf(self, X: Any, y: Any) -> np.ndarray:
+        """Each target's probability of being at most ``y``, which may be one number for all."""
+        check_is_fitted(self)
+        matrix = self._read(X)
+        y = np.full((len(matrix), *self.target_shape_), y) if np.isscalar(y) else y
+        return self._shaped(self._cdf(matrix, self._targets(y, len(matrix))))
+
+    def log_prob(self, X: Any, y: Any) -> np.ndarray:
+        """Each row's log density of ``y``, jointly over the targets and in their units.
+
+        On a grid it is that of the cell's probability over its width, and at a heap, of the mass.
+        """
+        check_is_fitted(self)
+        matrix = self._read(X)
+        self.schemas_["y"].report_outside(y := self._targets(y, len(matrix)))
+        return self._log_prob(matrix, y) + self.support_.log_penalty(y).sum(1).numpy()
+
+    def _quantiles(self, matrix: Any, levels: Tensor) -> np.ndarray:
+        """``(rows, levels, targets)``."""
+        raise NotImplementedError
+
+    def _cdf(self, matrix: Any, y: Tensor) -> np.ndarray:
+        raise NotImplementedError
+
+    def _log_prob(self, matrix: Any, y: Tensor) -> np.ndarray:
+        raise NotImplementedError
+
+    def _learn_targets(self, y: Any, matrix: Any) -> Tensor:
+        """Learn the schema of ``y``, whose rows go with ``matrix``, and return it as read."""
+        table, self.target_shape_ = target_table(y)
+        kinds = dict.fromkeys(table.columns, "number") | {**self._kinds()}
+        schema, read = Schema.infer("y", table, kinds)
+        self.schemas_ = self.schemas_ | {"y": schema}
+        values, found = _whole(read[:], len(matrix)), {}
+        for place, (name, choice) in enumerate(self._choices(schema.names).items()):
+            choice = kinds[name] if kinds[name] in CHOICES else choice
+            check_choice(choice, name, "y", values[:, place])
+            found[place] = infer_support(values[:, place], choice, matrix)
+        self.schemas_["y"] = schema = schema.with_supports(found)
+        self.support_ = schema.support
+        return torch.tensor(values)
+
+    def _choices(self, names: list[Any]) -> dict[Any, Any]:
+        if not isinstance(self.target, Mapping):
+            return dict.fromkeys(names, self.target)
+        if unknown := [name for name in self.target if name not in names]:
+            raise ValueError(f"target names {unknown}, which y lacks. Pass some of {names}.")
+        return {name: self.target.get(name, "auto") for name in names}
+
+    def _targets(self, y: Any, rows: int | None = None) -> Tensor:
+        """``(rows, targets)`` in float64."""
+        table, shape = target_table(y)
+        schema = self.schemas_["y"]
+        if table.shape[1] != len(schema.columns):
+            raise ValueError(
+                f"y has shape {(len(table), *shape)}. Pass rows of shape {self.target_shape_}."
+            )
+        if not (hasattr(y, "columns") and self._has_named_y):
+            table = table.set_axis(schema.names, axis=1)
+        return torch.tensor(_whole(schema.read(table)[:], rows or len(table)))
+
+    @property
+    def _has_named_y(self) -> bool:
+        names = self.schemas_["y"].names
+        return bool(self.target_shape_) and names != [f"y{k}" for k in range(len(names))]
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(values.shape[:-1] + self.target_shape_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _whole(y: np.ndarray, rows: int) -> np.ndarray:
+    check_rows(y, rows)
+    return check_array(y, input_name="y")

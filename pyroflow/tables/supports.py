@@ -1,0 +1,192 @@
+"""The support of a column of numbers, read off its training values."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import linalg, stats
+
+from pyroflow.nn.support import COARSE, Support
+
+CHOICES = "real", "positive", "count"
+MAX_CELLS = 10_000  # of a grid with an unusual step; a finer one would fit any numbers
+MIN_HEAP, MIN_HEAP_SHARE = 10, 0.02
+MIN_MISSED = 5  # rows that a tail would have put past an extreme, for that to be a cap
+_USUAL_STEPS = 86_400.0, 3600.0, 60.0, *(10.0**power for power in range(6, -10, -1))
+_SOFTNESS = 0.003, 0.03, 0.1, 0.3, 1.0  # of the spread
+
+
+def infer_support(
+    values: np.ndarray, choice: str = "auto", context: Any = None, precision: float = 0.0
+) -> Support:
+    """Only 0, 1 and heaped extremes are taken for bounds.
+
+    Args:
+        values: Finite numbers.
+        choice: ``"auto"``, or one of ``CHOICES``.
+        context: The ``Matrix`` that the values will be predicted from, if any.
+        precision: The relative rounding error of the model that will see them.
+
+    >>> describe(infer_support(np.arange(200.0) % 5))
+    'from 0 to 4, in steps of 1'
+    """
+    low, high = float(values.min()), float(values.max())
+    levels, counts = np.unique(values, return_counts=True)
+    support = Support(spread=_spread(values))
+    if choice == "real":
+        return support
+    if low == high and choice == "auto":
+        depth = 1e-6 * support.spread
+        return support._replace(low=low, high=high, depth_below=depth, depth_above=depth)
+    step = {"auto": _grid_step(levels, len(values)), "count": 1.0, "positive": 0.0}[choice]
+    anchor = low - round(low / step) * step if step else 0.0
+    support = support._replace(step=step, anchor=0.0 if abs(anchor) < 0.02 * step else anchor)
+    heaps = _heaps(levels, counts, step)
+    if choice != "auto":
+        heaps &= (levels == 0) & (high > 0)
+    for side, end in (-1, 0), (1, -1):
+        bound = 0.0 if side < 0 and low >= 0 else None
+        if side > 0 and choice == "auto" and low >= 0 and high <= 1:
+            bound = 1.0
+        is_cap = choice == "auto" and step > 0 and _is_cap(counts[::-side])
+        if heaps[end] or is_cap:
+            depth = _tobit_depth(side * (levels[end] - values)) if heaps[end] else step
+            support = _with_end(support, side, levels[end], side * math.inf, depth)
+        elif bound is not None:
+            support = _bounded(support, side, bound, levels, precision)
+    if (heaps & (levels == 0) & (counts >= MIN_HEAP))[1:-1].any() and not support.anchor:
+        rest = values[values != 0]
+        width = 2.5 * _spread(rest) * min(len(values) / len(rest) - 1, 3)
+        support = support._replace(atom_width=width)
+    if math.isinf(support.floor) and math.isinf(support.ceiling):
+        return support
+    return _softened(support, values, context)
+
+
+def check_choice(choice: Any, name: Any, role: str, values: np.ndarray) -> None:
+    """Refuse an unknown ``choice``, or one that the training values contradict."""
+    if not isinstance(choice, str) or choice not in ("auto", *CHOICES):
+        raise ValueError(f"target is {choice!r}. Pass one of {('auto', *CHOICES)}.")
+    wrong = (values < 0) | (values % 1 > 0) & (choice == "count")
+    if choice in ("positive", "count") and wrong.any():
+        raise ValueError(
+            f"Column {name!r} of {role} holds {values[wrong][0]:g}, which {choice!r} rules out. "
+            'Correct it, or use "auto".'
+        )
+
+
+def describe(support: Support) -> str:
+    """In words, for ``schema_``."""
+    low, high = (
+        end if math.isinf(limit) or support.step else round(end)
+        for end, limit in ((support.low, support.floor), (support.high, support.ceiling))
+    )
+    if low == high:
+        return f"only {low:.10g}"
+    ends = [f"from {low:.10g}"] * math.isfinite(low) + [f"to {high:.10g}"] * math.isfinite(high)
+    parts = [" ".join(ends)] * bool(ends) + [f"in steps of {support.step:.6g}"] * bool(support.step)
+    sides = (low, support.depth_below, support.floor), (high, support.depth_above, support.ceiling)
+    heaps = [end for end, depth, limit in sides if depth > support.step and math.isinf(limit)]
+    heaps += [support.atom] * bool(support.atom_width)
+    parts += [f"a mass at {heap:.10g}" for heap in heaps]
+    return ", ".join(parts) or "real"
+
+
+def _spread(values: np.ndarray) -> float:
+    """Half the range of the middle 68%; if those are one value, the usual distance from it."""
+    low, middle, high = np.quantile(values, [0.16, 0.5, 0.84])
+    apart = np.abs(values - middle)
+    usual = np.median(apart[apart > 0]) if apart.any() else abs(middle) or 1.0
+    return float((high - low) / 2 or usual)
+
+
+def _grid_step(levels: np.ndarray, rows: int) -> float:
+    """The spacing of the widest grid that the values lie on, or 0."""
+    extent, smallest = levels[-1] - levels[0], np.diff(levels).min()
+    unusual = [smallest / parts for parts in range(1, 6) if smallest / parts >= extent / MAX_CELLS]
+    evident = len(levels) < rows or len(levels) >= 8  # a few may line up by chance
+    finest = np.abs(levels).max() * 1e-13  # or rounding would put any number on the grid
+    for guess in sorted([*unusual, *_USUAL_STEPS] if evident else [1.0], reverse=True):
+        if finest < guess < 1.01 * smallest:
+            step = extent / round(extent / guess)
+            drift = 0.02 * step / extent  # that a usual step may have, for float32's rounding
+            step = next((usual for usual in _USUAL_STEPS if abs(usual / step - 1) < drift), step)
+            places = (levels - levels[0]) / step
+            rounding = min(0.02, 1e-6 * np.abs(levels).max() / step)
+            if np.abs(places - places.round()).max() < rounding and abs(step / guess - 1) < 0.02:
+                return float(step)
+    return 0.0
+
+
+def _heaps(levels: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
+    """Which values are shared by far more rows than their neighbours on the grid."""
+    adjacent = np.diff(levels) < 1.5 * step
+    neighbours = np.maximum(np.r_[0, counts[:-1] * adjacent], np.r_[counts[1:] * adjacent, 0])
+    enough = np.where(levels == 0, 2, MIN_HEAP)
+    return (counts >= enough.clip(MIN_HEAP_SHARE * counts.sum())) & (counts > 3 * neighbours)
+
+
+def _is_cap(counts: np.ndarray) -> bool:
+    """Whether counts, from an extreme inward, stop where a geometric tail would have gone on."""
+    missed = counts[0] * min(1, counts[0] / counts[1])
+    return bool(counts[0] >= max(MIN_HEAP, MIN_HEAP_SHARE * counts.sum()) and missed >= MIN_MISSED)
+
+
+def _tobit_depth(distances: np.ndarray) -> float:
+    """The mean depth of the censored part of a Normal, given all rows' distances from the bound."""
+    share = np.mean(distances == 0)
+    if share == 1:
+        return 1.0
+    edge = stats.norm.ppf(share)
+    scale = np.median(distances[distances > 0]) / (stats.norm.ppf((1 + share) / 2) - edge)
+    return float(scale * (stats.norm.pdf(edge) / share + edge))
+
+
+def _bounded(
+    support: Support, side: int, bound: float, levels: np.ndarray, precision: float
+) -> Support:
+    """With a ``bound`` at which the values do not pile up."""
+    step, distances = support.step, side * (bound - levels)
+    if step:
+        end = support.anchor + side * step * math.floor(
+            side * (bound - support.anchor) / step + 0.02
+        )
+        if step > COARSE * support.spread:
+            return _with_end(support, side, end, side * math.inf, step)
+        if end == bound and distances.min() > step / 2 and step != 1:  # it takes a count to reach 0
+            end -= side * step
+        return _with_end(support, side, end, end + side * step / 2, 0.0)
+    nearest = distances[distances > 0].min(initial=support.spread)
+    least = precision * (support.spread + np.median(distances))
+    if distances.min() == 0:
+        return _with_end(support, side, bound, bound + side * max(nearest, least), 0.0)
+    margin = max(min(1e-6 * support.spread, nearest / 10), least, bound * 1e-15)
+    return _with_end(support, side, bound - side * margin, bound, 0.0)
+
+
+def _with_end(support: Support, side: int, end: float, limit: float, depth: float) -> Support:
+    if side < 0:
+        return support._replace(low=float(end), floor=float(limit), depth_below=depth)
+    return support._replace(high=float(end), ceiling=float(limit), depth_above=depth)
+
+
+def _softened(support: Support, values: np.ndarray, context: Any) -> Support:
+    """With the softness that makes the latents likeliest under least squares, as in Box-Cox."""
+    some = slice(0, None, math.ceil(len(values) / 2000))
+    y = torch.tensor(values[some])[:, None]
+    inputs = np.ones((len(y), 1))
+    if context is not None and len(context.shape) == 2:
+        columns = context.corner(some, min(50, len(y) // 5))
+        columns = np.nan_to_num(columns - np.median(columns, 0))
+        inputs = np.c_[inputs, columns / np.abs(columns).max(0, initial=1e-300)]
+    basis = torch.tensor(linalg.orth(inputs))
+    options = [support._replace(softness=share * support.spread) for share in _SOFTNESS]
+    cells = Support.stack(options).cells(y)
+    residuals = cells.point - basis @ (basis.T @ cells.point)
+    scores = cells.log_slope.mean(0) - residuals.abs().mean(0).log()
+    best = options[int(scores.argmax())]
+    return best._replace(
+        depth_below=best.depth_below or best.softness * math.isfinite(best.floor),
+        depth_above=best.depth_above or best.softness * math.isfinite(best.ceiling),
+    )
