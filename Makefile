@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 DATA ?= data
 FASHION ?= /usr/share/datasets/fashion-mnist
-SPEED := fnp_speed flow_speed flow_training regressor_training vae_training growth processes
+SPEED := fnp_speed flow_speed flow_training regressor_training vae_training growth reading processes
 
 .PHONY: quickstart test pytest lint check docs installs speed benchmarks
 
@@ -45,7 +45,7 @@ benchmarks: export OMP_NUM_THREADS = 1
 benchmarks: $(VENV)/.installed
 	env -u OMP_NUM_THREADS $(MAKE) speed
 	rm -f benchmarks/results/uci_fnp.json
-	for name in uci fnp_cases small_data; do $(BIN)/python benchmarks/$$name.py $(DATA) || exit 1; done
+	for name in uci fnp_cases small_data supports; do $(BIN)/python benchmarks/$$name.py $(DATA) || exit 1; done
 	for name in image_classes autoencoders; do $(BIN)/python benchmarks/$$name.py $(DATA) $(FASHION) || exit 1; done
 	$(BIN)/python benchmarks/group_effects.py
 	$(BIN)/python benchmarks/mixtures.py 2 8 32

@@ -1,5 +1,7 @@
 """Bounds, grids and heaps: what is inferred, and that masses and density total 1."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -17,6 +19,7 @@ import pyroflow as pf
 from pyroflow.nn.support import Support
 from pyroflow.processes.residual.observed import Observed
 from pyroflow.processes.residual.student import StudentMixture
+from pyroflow.tables.schema import Matrix
 from pyroflow.tables.supports import describe, infer_support
 
 RNG, ROWS = np.random.default_rng(0), 400
@@ -34,6 +37,8 @@ TARGETS = {
     "to 0.7, a mass at 0.7": np.minimum(NOISE, 0.7),
     "from 0 to 1, a mass at 0, a mass at 1": (0.5 + 0.5 * NOISE).clip(0, 1),
     "a mass at 0": NOISE * SOMETIMES,
+    "from 0, a mass at 40": np.where(SOMETIMES, 40, RNG.gamma(9, 4, ROWS)),
+    "from 99, in steps of 100": 99 + 100 * RNG.poisson(3, ROWS),
 }
 REGRESSORS = pf.FNPRegressor, pf.FlowRegressor
 
@@ -46,19 +51,22 @@ def fitted(kind, y, steps=20, **options):
     return kind(max_steps=steps, random_state=0, **options).fit(X, y)
 
 
-def possible_values(support):
+def possible_values(support, points=1500):
     """Values, and the weights that turn their exponentiated scores into probabilities."""
-    low, high = max(support.low, -400), min(support.high, 400)
+    low, high = max(support.low, -400), min(support.high, 400 * max(1, support.spread))
     if support.step:
         cells = np.arange(-40_000, 40_000) * support.step + support.anchor
         values = cells[(cells > low - 1e-9) & (cells < high + 1e-9)]
         return values, np.full(len(values), support.step)
-    masses = [*{support.low, support.high} & {low, high}, *[0.0] * bool(support.atom_width)]
+    masses = [
+        *{support.low, support.high} & {low, high},
+        *[support.atom] * bool(support.atom_width),
+    ]
     ends = sorted({low, high, *masses, *[0.0] * (low < 0 < high)})
-    share, weight = 1 / (1 + np.exp(-(grid := np.linspace(-24, 24, 1500)))), grid[1] - grid[0]
+    share, weight = 1 / (1 + np.exp(-(grid := np.linspace(-24, 24, points)))), grid[1] - grid[0]
     parts = [
         (a + (b - a) * share, (b - a) * share * (1 - share) * weight)
-        for a, b in zip(ends, ends[1:], strict=False)
+        for a, b in itertools.pairwise(ends)
     ]
     values, weights = (np.concatenate(each) for each in zip(*parts, strict=True))
     return np.r_[values, masses], np.r_[weights, np.ones(len(masses))]
@@ -76,12 +84,44 @@ def test_no_bound_is_taken_from_an_extreme_that_is_not_heaped():
         assert describe(infer_support(rng.poisson(2, 300) + 0.0)) == "from 0, in steps of 1"
 
 
+def test_trends_groups_and_stray_values_make_no_caps_heaps_or_grids():
+    steps, counts = np.arange(300.0), RNG.poisson(2, 300) + 0.0
+    for values, expected in (
+        (100 + steps // 10, "from 0, in steps of 1"),
+        (5 + steps // 30, "from 0, in steps of 1"),
+        (NOISE[:15].repeat(20), "real"),
+        (np.r_[2.04, counts[1:]], "from 0, in steps of 1"),
+        (np.r_[1200, 3000, np.zeros(298)], "from 0, in steps of 1, a mass at 0"),
+    ):
+        assert describe(infer_support(values, context=Matrix([steps]))) == expected
+    for choice in "count", "positive":
+        assert infer_support(np.full(9, 3.0), choice).high == np.inf
+
+
+@pytest.mark.parametrize("steps", [1, 400])
+def test_a_flows_probabilities_of_many_discrete_columns_total_one(steps):
+    bits = (RNG.normal(size=(2000, 1)) + RNG.normal(size=(2000, 6)) > 0.7).astype(int)
+    model = pf.FlowDensity(max_steps=steps, random_state=0).fit(bits)
+    assert bool(model.history_.best_epoch) == (steps > 1)
+    mass = np.exp(model.score_samples([*itertools.product([0, 1], repeat=6)]))
+    assert mass.sum() == pytest.approx(1, abs=0.01 if steps == 1 else 0.2)
+    if steps == 1:
+        assert mass[0] == pytest.approx(np.mean(~model.sample(8000).any(1)), abs=0.02)
+
+
+def test_the_autoencoder_keeps_tiny_positive_values_apart():
+    tiny = 10 ** -RNG.exponential(3, (300, 1))
+    draws = pf.FPAutoencoder(max_steps=20, random_state=0).fit(tiny).sample(1000)
+    assert draws.min() > 0
+    assert len(np.unique(draws[draws < 1e-9])) > 10
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_student_mixtures_scores_moments_and_quantiles_are_those_of_its_draws(name):
     column, y = support_of(name), TARGETS[name]
     parts = [[-1.0, -0.4587], [[12.0], [30.0]], [[y.min()], [y.mean()]], [[0.1], [y.std()]]]
     latent = StudentMixture(*(torch.tensor(part, dtype=torch.float64) for part in parts), (1,))
-    values, weights = map(torch.tensor, possible_values(column))
+    values, weights = map(torch.tensor, possible_values(column, 9000))
     support = Support.stack([column])
     each = Observed(latent.expand((len(values),)), support)
     mass = each.log_prob(values[:, None]).exp() * weights
@@ -102,10 +142,14 @@ def test_a_student_mixtures_scores_moments_and_quantiles_are_those_of_its_draws(
 def test_dequantised_values_lead_back_and_their_weights_give_the_cells_probability(name):
     support, y = Support.stack([support_of(name)]), torch.tensor(TARGETS[name][:40, None]).double()
     uniform = (torch.arange(4000.0).double().view(-1, 1, 1) + 0.5) / 4000
-    latents, log_weights = support.propose(y.expand(4000, -1, -1), uniform)
-    for each in latents, support.dequantise(y.expand(4000, -1, -1), uniform, 2):
+    latents, log_weights = support.dequantise(y.expand(4000, -1, -1), uniform)
+    for each in latents, support.dequantise(y.expand(4000, -1, -1), uniform, 2)[0]:
         assert torch.allclose(support.observe(each), y, atol=1e-5)
-    normal, cells = stats.norm(y.mean(), y.std()), support.cells(y)
+    # A Normal, cut where the latents of an end cell grow too sparse for 4,000 points.
+    loc, scale, reach = y.mean().item(), y.std().item(), 0.8 * support.step.item() or np.inf
+    ends = np.array([support.low.item() - reach, support.high.item() + reach])
+    normal = stats.truncnorm(*(ends - loc) / scale, loc, scale)
+    cells = support.cells(y)
     density = normal.pdf(cells.point) * cells.log_slope.exp().numpy()
     mass = (normal.cdf(cells.upper) - normal.cdf(cells.lower)) / cells.log_unit.exp().numpy()
     estimate = (normal.pdf(latents) * log_weights.exp().numpy()).mean(0)
@@ -114,7 +158,7 @@ def test_dequantised_values_lead_back_and_their_weights_give_the_cells_probabili
 
 @pytest.mark.parametrize("kind", REGRESSORS)
 @pytest.mark.parametrize(
-    "name", [*TARGETS][2::2] + ["from 0, in steps of 1", "from 0, a mass at 0"]
+    "name", [*[*TARGETS][2:11:2], "from 0, in steps of 1", "from 0, a mass at 0"]
 )
 def test_a_regressors_answers_respect_the_support_and_agree(kind, name):
     model, x = fitted(kind, y := TARGETS[name]), X[:1]
@@ -165,6 +209,8 @@ def test_a_value_outside_scores_finitely_below_the_rest_and_is_reported(kind):
     model = fitted(kind, y := TARGETS["from 0, in steps of 1"])
     with pytest.warns(UserWarning, match="'y' of y holds -1, but .* from 0, in steps of 1"):
         near, far = model.log_prob(X[:2], [-1, -1e30])
+    with pytest.warns(UserWarning, match="'y' of y holds -"):
+        kind(max_steps=1).fit(X[:99], y[:99], X_val=X[99:], y_val=y[99:] - 1)
     assert -np.inf < far < near < np.quantile(model.log_prob(X, y), 0.01)
     assert model.cdf(X[:2], -1).tolist() == [0, 0]
 
@@ -209,9 +255,13 @@ def test_models_whose_point_masses_differ_are_not_ranked():
         assert len(pf.compare(models, X, y)) == len(models)
     for masses, density in (auto, real), (auto, normal), (poisson, real), (poisson, normal):
         with pytest.raises(
-            ValueError, match="'masses' has point masses .* 'density' has a density"
+            ValueError, match=r"'masses' has point masses .* 'density' has a density"
         ):
             pf.compare({"density": density, "masses": masses}, X, y)
+    spent = TARGETS["from 0, a mass at 0"].round(2)
+    rounded, plain = (fitted(pf.FlowRegressor, spent, 1, target=t) for t in ("auto", "positive"))
+    with pytest.raises(ValueError, match="another grid"):
+        pf.compare({"rounded": rounded, "plain": plain}, X, spent)
     cents = TARGETS["from 0.01, in steps of 0.01"]
     assert len(pf.compare({"a": fitted(pf.FlowRegressor, cents, 1), "b": normal}, X, cents)) == 2
 

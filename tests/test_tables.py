@@ -18,6 +18,7 @@ RNG = np.random.default_rng(0)
 PRICES = pd.Series(RNG.lognormal(6, 1.5, 200).round(2) * RNG.choice([-1, 1, 1, 1], 200))
 DAYS = pd.Series(pd.Timestamp("2019-06-01") + pd.to_timedelta(RNG.integers(0, 1400, 200), "D"))
 TIMES = DAYS + pd.to_timedelta(RNG.integers(0, 1440, 200), "min")
+MONTHS = DAYS.dt.to_period("M").dt.to_timestamp()
 TOWNS = pd.Series(RNG.choice(["Århus", "New York", "são paulo"], 200))
 FLAGS = pd.Series(RNG.random(200) < 0.4)
 SWAPPED = str.maketrans(",.", ".,")
@@ -48,6 +49,9 @@ SPELLINGS = {
     "Swiss": (PRICES, each("CHF {:,.2f}").str.replace(",", "'")),
     "dollars": (PRICES, each("${:,.2f}")),
     "accounting": (PRICES, each(lambda v: f"(${-v:,.2f})" if v < 0 else f"${v:,.2f}")),
+    "Excel": (PRICES, each(lambda v: f" $({-v:,.2f})" if v < 0 else f" ${v:,.2f} ")),
+    "sparse": (PRICES, PRICES.astype("Sparse[float]")),
+    "numbers and markers": (PRICES.where(FLAGS), PRICES.astype(object).where(FLAGS, "?")),
     "trailing minus": (PRICES, each(lambda v: f"{abs(v)}{'-' * (v < 0)}")),
     "whole thousands": (PRICES.round(), each("{:,.0f}")),
     "percent": (PRICES, each("{:.2f}%")),
@@ -62,11 +66,12 @@ SPELLINGS = {
         for form in (
             *("%Y-%m-%d", "%Y/%m/%d", "%Y%m%d", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y"),
             *("%m/%d/%y", "%d.%m.%y", "%d %b %Y", "%d-%b-%y", "%B %d, %Y", "%A, %d %B %Y"),
+            *("%d%b%y", "%b %d, %y", "%Y年%m月%d日"),
         )
     },
     **{
         form: (TIMES, TIMES.dt.strftime(form))
-        for form in ("%Y-%m-%dT%H:%M:%SZ", "%m/%d/%Y %I:%M %p", "%d/%m/%Y %H:%M:%S.%f")
+        for form in ("%Y-%m-%dT%H:%M:%SZ", "%m/%d/%Y %I:%M %p", "%d/%m/%Y %H:%M:%S.%f", "%c")
     },
     "no leading zeros": (DAYS, DAYS.map(lambda day: f"{day.month}/{day.day}/{day.year}")),
     "SAS": (DAYS, DAYS.dt.strftime("%d%b%Y").str.upper()),
@@ -76,7 +81,12 @@ SPELLINGS = {
     "periods": (DAYS, DAYS.dt.to_period("D")),
     "seconds": (TIMES, TIMES.dt.as_unit("s")),
     "UTC": (TIMES, TIMES.dt.tz_localize("UTC")),
-    "offsets": (TIMES, TIMES.dt.tz_localize("UTC").dt.tz_convert("Europe/Paris").astype(str)),
+    "Arrow times": (TIMES, TIMES.astype("timestamp[us][pyarrow]")),
+    "Arrow dates": (DAYS, DAYS.astype("date32[pyarrow]")),
+    "NumPy objects": (TIMES, pd.Series([*TIMES.to_numpy()], dtype=object)),
+    "months": (MONTHS, MONTHS.dt.strftime("%b %Y")),
+    "numbered months": (MONTHS, MONTHS.dt.strftime("%m/%Y")),
+    "afternoons": (TIMES - DAYS, TIMES.dt.strftime("%I:%M %p")),
     "clock times": (TIMES - DAYS, TIMES.dt.strftime("%H:%M")),
     "time objects": (TIMES - DAYS, TIMES.dt.time),
     "capitals": (TOWNS, TOWNS.str.upper()),
@@ -111,7 +121,8 @@ def test_writing_gives_the_columns_own_type_and_reads_back(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["thousands", "German", "percent", "yes", "%d.%m.%y", "%B %d, %Y", "clock times"]
+    "name",
+    ["thousands", "German", "percent", "yes", "%d.%m.%y", "%B %d, %Y", "months", "clock times"],
 )
 def test_text_is_written_as_it_was_spelled(name):
     schema, values = learn(typed := SPELLINGS[name][1])
@@ -126,7 +137,7 @@ def test_the_values_are_the_ones_meant():
         1800,
         46_800,
     ]
-    assert learn(["12 kg", "1.5 kg"])[1].tolist() == [12, 1.5]
+    assert learn(["12 kg", "1.5kg"])[1].tolist() == [12, 1.5]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -154,6 +165,8 @@ MANY = [str(value) for value in range(20, 60)]
         (["21-03-04", "21-05-17", "22-11-30"], "year or the day", "%y-%m-%d", 18_690 * 86_400),
         ([*MANY, "about 200"] * 3, "'about 200', which is not one", "category", 0),
         (["$5", "€6", "$7"] * 3, "'€6'.*another unit", "category", 0),
+        (["500", "56.333", "84.987"], "'56.333'.*decimals or thousands", "decimal comma", 500),
+        ([*TIMES.dt.strftime("%F %T EST")], "EST', which is not one", None, None),
         (["1.5", "2.25", "3,5"], "'3,5'.*another decimal mark", None, None),
         (["13/01/2020", "14/01/2020", "01/15/2020"], "'01/15/2020'.*another order", None, None),
         ([*DAYS.astype(str), "2021-02-30"], "'2021-02-30', which is not one", None, None),
@@ -182,13 +195,22 @@ def test_two_readings_or_none_are_refused_with_a_remedy_that_works(values, words
         (DAYS, "10:30"),
         (DAYS, 44259),
         (FLAGS, "maybe"),
+        (np.linspace(1000, 90_000), "12.500"),
+        (["2.871", "1.234.567"], 1.2),
+        (np.linspace(0.5, 3), "15%"),
+        (pd.date_range("1920", "2000", freq="YS"), "01/20/35"),
         (["mM", "MM"] * 5, "Mm"),
         (np.linspace(0, 1, 9), "0.5%"),
     ],
 )
 def test_a_later_value_is_never_taken_for_a_gap_or_guessed_at(training, value):
-    with pytest.raises(ValueError, match="Column 'it' of X .*holds"):
+    with pytest.raises(ValueError, match=r"Column 'it' of X .*holds"):
         read(learn(training)[0], [value])
+
+
+def test_one_stray_date_does_not_turn_the_others_round():
+    with pytest.raises(ValueError, match=r"'04/25/2021', .* another order than the training"):
+        read(learn(DAYS.dt.strftime("%d/%m/%Y"))[0], ["03/04/2021", "04/25/2021"])
 
 
 def test_a_percentage_is_read_in_the_training_rows_unit():
@@ -217,6 +239,7 @@ def test_only_spellings_that_training_does_not_tell_apart_are_folded():
         ("it", ["1", "2", "3+"]),
         ("it", ["10-19", "20-29", "30-39"]),
         ("it", ["yes", "no", "unknown"]),
+        ("it", ["2005-06", "2006-07", "2011-12"]),
         ("it", ["N", "T", "N"]),
     ],
 )
@@ -251,9 +274,45 @@ def test_dates_of_any_range_resolution_and_zone_keep_their_order_and_come_back(d
 
 
 def test_a_moment_is_the_same_in_any_zone_and_a_date_with_none_is_in_the_training_rows():
-    schema, values = learn(tokyo := TIMES.dt.tz_localize("Asia/Tokyo"))
-    for same in tokyo.dt.tz_convert("America/Lima"), tokyo.astype(str), TIMES:
-        assert read(schema, same).tolist() == values.tolist()
+    tokyo = TIMES.dt.tz_localize("Asia/Tokyo")
+    paris = tokyo.dt.tz_convert("Europe/Paris")
+    for schema, values in learn(tokyo), learn(tokyo.astype(str)), learn(tokyo.astype(object)):
+        for same in paris, paris.astype(str), TIMES.dt.strftime("%F %T GMT+9"), TIMES:
+            assert read(schema, same).tolist() == values.tolist()
+        assert read(schema, schema.write(values[:, None])["it"]).tolist() == values.tolist()
+
+
+@pytest.mark.parametrize(
+    ("training", "holed", "value", "expected"),
+    [
+        (PRICES, [3.5, "?"], 7.25, 7.25),
+        (each("${:,.2f}"), ["1700", ""], 2000, "2000"),
+        (DAYS.astype(str), ["2021-03-01", None], 18_700 * 86_400, "2021-03-14"),
+        (DAYS, ["13/01/2021", "-"], 18_700 * 86_400, "14/03/2021"),
+        (DAYS.dt.strftime("%d/%m/%Y"), ["01/04/2021", None], 18_700 * 86_400, "14/03/2021"),
+        (np.linspace(0.05, 0.3), ["12.5%", None], 0.2, "20.0%"),
+        ([f"{k}%" for k in range(5, 30)], [0.125, None], 20, 0.2),
+        (each(decimal.Decimal), [decimal.Decimal("1.5"), None], 2.25, decimal.Decimal("2.25")),
+    ],
+)
+def test_a_gap_is_filled_in_the_form_and_units_of_its_column(training, holed, value, expected):
+    schema, table = learn(training)[0], pd.DataFrame({"it": holed}, dtype=object)
+    gaps = np.isnan(matrix := schema.read(table)[:])
+    assert schema.fill(table, gaps, np.where(gaps, value, matrix)).it.tolist() == [
+        holed[0],
+        expected,
+    ]
+
+
+@pytest.mark.parametrize("library", [pl.DataFrame, pa.table])
+def test_a_column_of_nulls_takes_the_training_rows_type(library):
+    filled = learn(PRICES)[0].fill(library({"it": [None]}), np.ones((1, 1), bool), np.ones((1, 1)))
+    assert pl.DataFrame(filled)["it"].to_list() == [1.0]
+
+
+def test_amounts_under_a_name_that_only_mentions_a_code_stay_numbers():
+    table = pd.DataFrame({"lines_of_code": ["7", "120"], "phone_calls": ["3", "4"]})
+    assert Schema.infer("X", table, {})[1][:].tolist() == [[7, 3], [120, 4]]
 
 
 def test_local_midnights_are_a_day_apart_and_months_are_written_whole():

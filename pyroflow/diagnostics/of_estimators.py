@@ -249,7 +249,11 @@ def _flow_noise(fitted: Any, count: int, rows: int) -> tuple[Sites, Tensor]:
 
 def _masses(support: Support, values: Tensor) -> Masses:
     surely = support.is_mass(values)
-    return Masses(surely.numpy(), (surely | (support.step > 0) | values.isnan()).numpy())
+    possibly, unit = (
+        surely | (support.step > 0) | values.isnan(),
+        support.step.where(support.step > 0, 1),
+    )
+    return Masses(surely.numpy(), possibly.numpy(), unit.numpy())
 
 
 def _seed() -> int:

@@ -184,11 +184,13 @@ def _given_scores(name: str, scores: Any, X: Any) -> np.ndarray:
 def _check_same_masses(masses: Mapping[str, Masses]) -> None:
     for (first, ours), (second, theirs) in itertools.permutations(masses.items(), 2):
         shapes = {np.shape(ours.surely), np.shape(theirs.possibly)} - {()}
-        if len(shapes) < 2 and np.any(ours.surely & np.logical_not(theirs.possibly)):
+        if len(shapes) < 2 and np.any(
+            ours.surely & ~(theirs.possibly & np.isclose(ours.unit, theirs.unit, atol=0))
+        ):
             raise ValueError(
-                f"{first!r} has point masses at values where {second!r} has a density, so their "
-                "scores are in different units. Fit both with the same target=, or compare them "
-                "by pf.crps_scorer."
+                f"{first!r} has point masses at values where {second!r} has a density or "
+                "another grid, so their scores are in different units. Fit both with the same "
+                "target=, or compare them by pf.crps_scorer."
             )
 
 

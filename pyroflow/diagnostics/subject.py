@@ -25,6 +25,7 @@ class Masses(NamedTuple):
 
     surely: Any
     possibly: Any
+    unit: Any = 1.0  # what a mass is divided by
 
 
 class Subject:

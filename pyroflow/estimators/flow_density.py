@@ -14,7 +14,6 @@ from pyroflow.estimators.base import fit_method
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold
-from pyroflow.inference import cells
 from pyroflow.tables.frames import as_pandas
 from pyroflow.tables.schema import Matrix
 from pyroflow.tables.supports import CHOICES, check_choice, infer_support
@@ -135,7 +134,7 @@ class FlowDensity(DensityMixin, FlowEstimator):
     def _log_density(self, points: Tensor) -> Tensor:
         if not self._is_flat:
             return self.density_.log_prob(points, None)
-        scores = cells.log_score(self.density_, self.support_, points, None)
+        scores = self._log_score(points, None)
         return scores + self.support_.log_penalty(points).sum(1)
 
     def _values(self, noise: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from pyroflow.checks import check_size
 from pyroflow.estimators.base import Estimator
 from pyroflow.estimators.splits import split_rows
 from pyroflow.geometry.manifold import Manifold
+from pyroflow.inference import cells
 from pyroflow.inference.density import FittedDensity
 from pyroflow.nn.support import Support
 from pyroflow.rows import take_rows
@@ -21,7 +22,11 @@ class FlowEstimator(Estimator):
 
     def _latents(self, values: Tensor) -> Tensor:
         """What the flow trains on: spread over each value's cell, so that no spike can pay."""
-        return self.support_.dequantise(values, torch.rand_like(values))
+        return self.support_.dequantise(values, torch.rand_like(values))[0]
+
+    def _log_score(self, values: Tensor, context: Tensor | None) -> Tensor:
+        has_flow = self.history_.best_epoch != 0
+        return cells.log_score(self.density_, self.support_, values, context, has_flow)
 
     def _train(self, rows: Any, held_out: Any, groups: Any, space: Manifold | None = None) -> None:
         """Fit to a pair of values and context, validating on ``held_out`` or else on a part."""

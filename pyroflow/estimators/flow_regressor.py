@@ -76,7 +76,10 @@ class FlowRegressor(Regressor, FlowEstimator):
         self._check_kinds()
         if X_val is not None:
             given = self._read_validation(X_val, matrix)
-            held_out = self._latents(self._targets(y_val, len(given))), self.inputs_(given[:])
+            held_out = (
+                self._latents(self._scored_targets(y_val, len(given))),
+                self.inputs_(given[:]),
+            )
         self._train((self._latents(y), self.inputs_(matrix[:])), held_out, groups)
         return self
 
@@ -160,9 +163,7 @@ class FlowRegressor(Regressor, FlowEstimator):
     def _log_prob(self, matrix: Matrix, y: Tensor) -> np.ndarray:
         def log_prob(batch: Batch) -> list[Tensor]:
             given = y[batch.positions].repeat(count := len(batch.completions), 1)
-            each = cells.log_score(
-                self.density_, self.support_, given, torch.cat(batch.completions)
-            )
+            each = self._log_score(given, torch.cat(batch.completions))
             return [each.view(count, -1).logsumexp(0) - math.log(count)]
 
         return self.inputs_.over_rows(matrix, log_prob, BLOCK_DRAWS)[0]

@@ -105,7 +105,7 @@ def _labels(y: Any, rows: int, warn: bool = False) -> np.ndarray:
         np.asarray(as_pandas(y), dtype=object if isinstance(y, list) else None), warn=warn
     )
     check_rows(y, rows)
-    if (gaps := pd.isna(y)).any():
+    if (gaps := pd.isna(y) | pd.Series(y, dtype=object).isin([""]).to_numpy()).any():
         raise ValueError(f"y has a gap (NaN) at row {gaps.argmax()}. Drop the rows with no label.")
     if y.dtype == object and pd.api.types.infer_dtype(y) != "string":
         y = pd.Series(y).infer_objects().to_numpy()  # numbers that pandas holds as objects

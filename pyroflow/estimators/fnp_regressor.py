@@ -149,6 +149,8 @@ class FNPRegressor(FNPEstimator, Regressor):
         return self._targets(y, rows)
 
     def _for_training(self, data: Examples, like: Examples) -> Examples:
+        if data is not like:
+            self.schemas_["y"].report_outside(data.y)
         latents = defaults.latents(data.y, like.y, self.support_).numpy()
         standard = (latents - self.target_loc_) / self.target_scale_
         return data._replace(y=torch.tensor(standard, dtype=torch.get_default_dtype()))

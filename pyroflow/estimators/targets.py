@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import RegressorMixin
-from sklearn.utils.validation import check_array, check_is_fitted
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyroflow.checks import check_size
@@ -47,7 +47,8 @@ class Regressor(RegressorMixin, Estimator):
         """Each target's probability of being at most ``y``, which may be one number for all."""
         check_is_fitted(self)
         matrix = self._read(X)
-        y = np.full((len(matrix), *self.target_shape_), y) if np.isscalar(y) else y
+        if np.isscalar(y):
+            y = np.full((len(matrix), *self.target_shape_), np.clip(y, -1e100, 1e100))
         return self._shaped(self._cdf(matrix, self._targets(y, len(matrix))))
 
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
@@ -57,7 +58,7 @@ class Regressor(RegressorMixin, Estimator):
         """
         check_is_fitted(self)
         matrix = self._read(X)
-        self.schemas_["y"].report_outside(y := self._targets(y, len(matrix)))
+        y = self._scored_targets(y, len(matrix))
         return self._log_prob(matrix, y) + self.support_.log_penalty(y).sum(1).numpy()
 
     def _quantiles(self, matrix: Any, levels: Tensor) -> np.ndarray:
@@ -104,6 +105,10 @@ class Regressor(RegressorMixin, Estimator):
             table = table.set_axis(schema.names, axis=1)
         return torch.tensor(_whole(schema.read(table)[:], rows or len(table)))
 
+    def _scored_targets(self, y: Any, rows: int) -> Tensor:
+        self.schemas_["y"].report_outside(values := self._targets(y, rows))
+        return values
+
     @property
     def _has_named_y(self) -> bool:
         names = self.schemas_["y"].names
@@ -120,4 +125,8 @@ class Regressor(RegressorMixin, Estimator):
 
 def _whole(y: np.ndarray, rows: int) -> np.ndarray:
     check_rows(y, rows)
-    return check_array(y, input_name="y")
+    if (gaps := np.isnan(y).any(1)).any():
+        raise ValueError(
+            f"y contains NaN, or a gap marker, at row {gaps.argmax()}. Drop such rows."
+        )
+    return y

@@ -131,7 +131,7 @@ def latents(y: Tensor, like: Tensor, support: Support) -> Tensor:
     Values that many rows share and the support does not know of are blurred: a spike there would
     outweigh all else.
     """
-    found = support.dequantise(y, torch.rand_like(y).clamp(min=1e-12), FOCUS)
+    found = support.dequantise(y, torch.rand_like(y).clamp(min=1e-12), FOCUS)[0]
     blurs = ATOM_BLUR * (like - like.median(0).values).abs().mean(0)
     is_plain = ~support.is_mass(y)
     for place, known in enumerate(like.T):

@@ -99,12 +99,12 @@ class LinearGaussian(nn.Module):
         """The residuals, and the log volume that the values take up per unit of them."""
         z = self.tails(values)
         noisy = z + JITTER * torch.randn_like(z) if jitter else z
-        return (noisy - self._mean(features, z)) @ self.whiten, self._log_volume(z)
+        return (noisy - self.mean(features, z)) @ self.whiten, self._log_volume(z)
 
     def to_values(self, residuals: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor]:
         """The inverse of :meth:`to_residuals`."""
         z = residuals.double() @ self.colour
-        z = z + self._mean(features, z)
+        z = z + self.mean(features, z)
         return self.tails.inverse(z), self._log_volume(z)
 
     def _inputs(self, features: Tensor | None, like: Tensor) -> Tensor:
@@ -112,7 +112,8 @@ class LinearGaussian(nn.Module):
             return like.new_zeros(*like.shape[:-1], 1)
         return self.feature_tails(features)
 
-    def _mean(self, features: Tensor | None, like: Tensor) -> Tensor:
+    def mean(self, features: Tensor | None, like: Tensor) -> Tensor:
+        """That of the values after ``tails``, for rows ``like`` these."""
         return self._inputs(features, like) @ self.slopes + self.intercept
 
     def _log_volume(self, z: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 OUTSIDE = math.log(1e-4)  # the score of a value just past a bound, beside that of the bound
 COARSE = 1 / 8  # of the spread; across a narrower cell, a density hardly changes
+END_TAIL = 0.1  # of a cell
 FEW_LEVELS = 12  # between so few, a value is impossible and not just unrounded
 
 
@@ -41,7 +42,7 @@ class Support(NamedTuple):
         low: The least value. It takes all the probability beyond it.
         floor: What the softplus tends to, if values thin out at ``low`` in place of piling up.
         softness: The s above.
-        depth_below: How far past ``low`` its latents lie on average; over a step at a heap.
+        depth_below: How far the latents of ``low`` reach: a step, or at a heap, more.
         atom: A value inside the range that has a mass: that of ``atom_width`` of the latent.
         spread: A robust standard deviation of the values.
 
@@ -95,21 +96,20 @@ class Support(NamedTuple):
         return self.on_grid(self.unrounded(latent))
 
     def unrounded(self, latent: Tensor) -> Tensor:
-        y = latent
+        y, at_atom = latent, None
         if self.atom_width is not None:
-            past = (y - self.atom).abs() - self.atom_width / 2
-            y = y.where(
-                self.atom_width == 0, self.atom + (y - self.atom).sign() * past.clamp(min=0)
-            )
+            apart = y - self._stretched(self.atom)
+            at_atom = apart.abs() < self.atom_width / 2
+            y = y - apart.sign() * self.atom_width / 2
         if self.softness is not None:
             near, far = ((-(y - end).abs() / self.softness).exp().log1p() for end in self._limits)
             y = y.clamp(*self._limits) + self.softness * (near - far)
-        return y.clamp(self.low, self.high)
+        return (y if at_atom is None else y.where(~at_atom, self.atom)).clamp(self.low, self.high)
 
     def on_grid(self, y: Tensor) -> Tensor:
         step = self._unit
         snapped = self.anchor + ((y - self.anchor) / step).round() * step
-        per_unit = (1 / step).round()  # dividing by it gives 6.3, and not 6.300000000000001
+        per_unit = (1000 / step).round()  # dividing by it gives 6.3, and not 6.300000000000001
         tidy = (snapped * per_unit).round() / per_unit
         snapped = tidy.where((tidy - snapped).abs() < 1e-3 * step, snapped) + 0.0
         return snapped.where(self.step > 0, y).clamp(self.low, self.high)
@@ -120,8 +120,8 @@ class Support(NamedTuple):
         at_low, at_high, at_atom = self.ends(y)
         lower, upper = (self._latent(y + side * self.step / 2) for side in (-1, 1))
         if self.atom_width is not None:
-            half = (self.atom_width + self.step) / 2
-            lower, upper = lower.where(~at_atom, y - half), upper.where(~at_atom, y + half)
+            half = self.atom_width / 2 * (at_atom & (self.step == 0))
+            lower, upper = lower - half, upper + half
         lower, upper = lower.masked_fill(at_low, -math.inf), upper.masked_fill(at_high, math.inf)
         return Cells(lower, upper, self._latent(y), self._log_slope(y), self._unit.log())
 
@@ -131,17 +131,30 @@ class Support(NamedTuple):
         y = self.on_grid(below).where((self.step > 0) & (y >= self.low), y)
         return self.cells(y).upper.masked_fill(y < self.low, -math.inf)
 
-    def dequantise(self, y: Tensor, uniform: Tensor, focus: float = 1) -> Tensor:
-        """A latent to train on in place of ``y``: uniform in its cell, or exponential past a heap.
+    def dequantise(self, y: Tensor, uniform: Tensor, focus: float = 1) -> tuple[Tensor, Tensor]:
+        """A latent that gives ``y``, and what to add to its log density to estimate y's score.
 
-        A ``focus`` over 1 keeps it from the cell's ends.
+        It is uniform in a cell and exponential past a heap. A ``focus`` over 1 keeps it from the
+        cell's ends, for training alone: the estimate then no longer holds.
         """
-        heaps = (depth * (depth > self.step) for depth in (self.depth_below, self.depth_above))
-        return self._spread_over_cells(y, uniform, focus, *heaps)[0]
-
-    def propose(self, y: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        """A latent from anywhere in the cell, and the log weight that estimates y's score."""
-        return self._spread_over_cells(y, uniform, 1, self.depth_below, self.depth_above)
+        y = y.clamp(self.low, self.high)
+        cells, (at_low, at_high, at_atom) = self.cells(y), self.ends(y)
+        inside = y + (uniform - 0.5) * self.step / focus
+        latent, log_weight = self._latent(inside), self._log_slope(inside)
+        width = cells.upper - cells.lower
+        latent = latent.where(~at_atom, cells.lower + uniform * width)
+        log_weight = log_weight.where(~at_atom, width.log() - cells.log_unit)
+        exponential = -(-uniform).log1p()
+        for is_there, depth, side in (at_low, self.depth_below, -1), (at_high, self.depth_above, 1):
+            # An end that is no heap is filled like the other cells, but for a short tail.
+            is_heap, edge = depth > self.step, self._latent(y - side * self.step / 2)
+            as_cell = 0.5 + (uniform.lerp(exponential, END_TAIL) - 0.5) / focus
+            beyond = depth * (exponential ** (1 / focus)).where(is_heap, as_cell)
+            log_slope = exponential.where(is_heap, (1 + END_TAIL * uniform / (1 - uniform)).log())
+            is_there = is_there & (depth > 0)
+            latent = latent.where(~is_there, edge + side * beyond)
+            log_weight = log_weight.where(~is_there, depth.log() + log_slope - cells.log_unit)
+        return latent, log_weight
 
     def moments(
         self, latent: Tensor, weights: Tensor, spacing: Tensor | None = None
@@ -176,23 +189,6 @@ class Support(NamedTuple):
         miss = self._miss(y)
         return (OUTSIDE - 2 * (miss / self.spread).log1p()) * (miss > 0)
 
-    def _spread_over_cells(
-        self, y: Tensor, uniform: Tensor, focus: float, *depths: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        y = y.clamp(self.low, self.high)
-        cells, (at_low, at_high, at_atom) = self.cells(y), self.ends(y)
-        inside = y + (uniform - 0.5) * self.step / focus
-        latent, log_weight = self._latent(inside), self._log_slope(inside)
-        width = cells.upper - cells.lower
-        latent = latent.where(~at_atom, y + (uniform - 0.5) * width)
-        log_weight = log_weight.where(~at_atom, width.log() - cells.log_unit)
-        beyond = -(-uniform).log1p()
-        for is_there, depth, side in zip((at_low, at_high), depths, (-1, 1), strict=True):
-            is_there, edge = is_there & (depth > 0), self._latent(y - side * self.step / 2)
-            latent = latent.where(~is_there, edge + side * depth * beyond ** (1 / focus))
-            log_weight = log_weight.where(~is_there, depth.log() + beyond - cells.log_unit)
-        return latent, log_weight
-
     def _miss(self, y: Tensor) -> Tensor:
         # A bound that the softplus only tends to is as good as reached.
         low = self.floor.where(self.floor.isfinite() & (self.step == 0), self.low)
@@ -209,12 +205,16 @@ class Support(NamedTuple):
         return at_low, at_high, ((y - self.atom).abs() <= self.step / 4) & (self.atom_width > 0)
 
     def _latent(self, y: Tensor) -> Tensor:
-        if self.softness is not None:
-            near, far = ((-(-each).expm1()).log() for each in self._clearances(y))
-            y = y + self.softness * (near - far)
-        if self.atom_width is not None:
-            y = y + (y - self.atom).sign() * self.atom_width / 2
-        return y
+        if self.atom_width is None:
+            return self._stretched(y)
+        return self._stretched(y) + (y - self.atom).sign() * self.atom_width / 2
+
+    def _stretched(self, y: Tensor) -> Tensor:
+        """The inverse of the softplus."""
+        if self.softness is None:
+            return y
+        near, far = ((-(-each).expm1()).log() for each in self._clearances(y))
+        return y + self.softness * (near - far)
 
     def _log_slope(self, y: Tensor) -> Tensor:
         if self.softness is None:

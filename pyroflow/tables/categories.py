@@ -71,8 +71,8 @@ class Categories(NamedTuple):
                 return self.positions[spelling]
         if not spelling:
             return np.nan
-        if (position := self.folded.get(fold(text), len(self.labels))) == _AMBIGUOUS:
-            alike = sorted({tidy(name) for name in self.positions if fold(name) == fold(text)})
+        if (position := self.folded.get(_key(text), len(self.labels))) == _AMBIGUOUS:
+            alike = sorted({tidy(name) for name in self.positions if _key(name) == _key(text)})
             raise Unreadable(text, f"may be any of {alike}", "Spell it as one of those")
         return position
 
@@ -80,6 +80,10 @@ class Categories(NamedTuple):
 def folded(positions: dict[str, int]) -> dict[str, int]:
     found: dict[str, int] = {}
     for text, position in positions.items():
-        if found.setdefault(fold(text), position) != position:
-            found[fold(text)] = _AMBIGUOUS
+        if found.setdefault(_key(text), position) != position:
+            found[_key(text)] = _AMBIGUOUS
     return found
+
+
+def _key(text: str) -> str:
+    return {"true": "yes", "false": "no"}.get(name := fold(text), name)

@@ -1,6 +1,7 @@
 """Dates and durations as seconds, from pandas' types or from text."""
 
 import datetime as dt
+import functools
 import re
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -11,17 +12,29 @@ from pandas.tseries.api import guess_datetime_format
 
 from pyroflow.tables.text import Unreadable, layouts, tidy
 
+_guess = functools.lru_cache(1024)(guess_datetime_format)
 _SECOND = np.timedelta64(1, "s")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _NUMERIC = re.compile(r"(?<![\d:./-])(\d\d?)([-/.] ?)(\d\d?)\2(\d{4}|\d\d)(?![\d/-])")
-_SHORT_YEAR = re.compile(rf"^(\d\d?([-/. ])(?:\d\d?|{_MONTH})\2)(\d\d)(?![\d:])", re.IGNORECASE)
+_SHORT_YEAR = re.compile(
+    rf"^(\d\d?(?:([-/.])\d\d?\2|[-/. ]?{_MONTH}[-/. ]?)|{_MONTH} \d\d?, )(\d\d)(?![\d:,]| \d{{4}})",
+    re.IGNORECASE,
+)
 _LONG_YEAR = re.compile(
     r"\d{4}([-/.])\d\d?\1\d\d?(?!\d).*|[12]\d{3}(?:[-/]\d\d|-?Q[1-4])|\d\d?/[12]\d{3}"
     r"|(?:19|20)\d{6}(?:T.*)?"
-    rf"|(?:\w+,? )?(?:\d\d?\w{{0,2}}\W*)?{_MONTH}\W*(?:\d\d?\w*\W+)?\d{{4}}\b.*",
+    rf"|(?:\w+,? )?(?:\d\d?\w{{0,2}}\W*)?{_MONTH}\W*(?:\d\d?\w*\W+)?(?:[\d:]{{8}} )?\d{{4}}\b.*",
     re.IGNORECASE,
 )
+_RESPELLINGS = (
+    (re.compile(r"^(\d{4})年(\d\d?)月(\d\d?)日"), r"\1-\2-\3"),
+    (re.compile(r"^(Q[1-4])[ -](\d{4})$|^(\d{4}) (Q[1-4])$"), r"\2\3\1\4"),
+    (re.compile(r"(?:GMT|UTC)([-+])(\d)$"), r"\g<1>0\2:00"),  # pandas would turn the sign round
+    (re.compile(r"(?:GMT|UTC)([-+]\d\d)"), r"\1"),
+)
+_CLOCK = re.compile(r"(\d\d?)(:[\d:.]+) ?([ap])m", re.IGNORECASE)
 _DURATION = re.compile(r"(-?\d+ days?,? )?\+?\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?")
+_YEARS_1_TO_9999 = -62_135_510_400, 253_402_214_400
 _DOUBTFUL_YEARS = range(2040, 2069)  # what two digits are taken for, and as likely a century less
 
 
@@ -36,6 +49,7 @@ class Calendar(NamedTuple):
         origin: The second that reads as 0. It is not 1970 where nanoseconds would be lost.
         unit: ``"M"`` or ``"Y"`` if all are the starts of months or years, or their ends.
         at_end: Whether they are the ends.
+        first_year: The earliest of them.
     """
 
     format: str = ""
@@ -45,6 +59,7 @@ class Calendar(NamedTuple):
     origin: int = 0
     unit: str = ""
     at_end: bool = False
+    first_year: int = 1969
 
     @property
     def example(self) -> str:
@@ -52,16 +67,23 @@ class Calendar(NamedTuple):
 
     def learn(self, texts: np.ndarray) -> "Calendar":
         """With the commonest format of these different texts."""
-        formats = {form: len(at) for form, at in self._formats(texts).items() if form != "mixed"}
+        found = self._formats(texts := _respelled(texts))
+        formats = {form: len(at) for form, at in found.items() if form != "mixed"}
         usual = max(formats, key=lambda form: (_is_ordered(form), formats[form]), default="")
+        if "%z" in usual and self.zone == "UTC":
+            text = texts[found[usual][0]]
+            self = self._replace(zone=_zone_name(pd.to_datetime(text, format=usual).tz))
         return self if self.is_given else self._replace(format=usual)
 
     def aligned(self, moments: pd.DatetimeIndex) -> "Calendar":
         """With the zone, origin and unit of the training rows."""
         moments = moments.dropna()
+        if moments.tz is not None and self.zone != "UTC":
+            moments = moments.tz_convert(self.zone)
         zone = "UTC" if moments.tz is None else _zone_name(moments.tz)
         are_days = bool((moments == moments.normalize()).all())
-        found = self._replace(zone=zone, clock=zone if are_days else "UTC")
+        first_year = int(np.min(moments.year.to_numpy(), initial=self.first_year))
+        found = self._replace(zone=zone, clock=zone if are_days else "UTC", first_year=first_year)
         if len(moments) and np.ptp(seconds := found.seconds(moments)) < 1e4:
             return found._replace(origin=int(seconds.min()))
         for unit, edge in ("Y", "year"), ("M", "month"):
@@ -79,22 +101,21 @@ class Calendar(NamedTuple):
 
     def parse(self, texts: np.ndarray) -> list[tuple[np.ndarray, pd.DatetimeIndex]]:
         """For each format among the texts, their positions and their dates."""
-        found = []
+        found, texts = [], _respelled(texts)
         for form, positions in self._formats(texts).items():
-            given = [text.strip() for text in texts[positions]]
+            given = texts[positions]
             has_zone = "%z" in form.lower() or form == "mixed"
             dayfirst = form == "mixed" and self._day_first(texts, list(layouts(texts)))
             options = {"utc": has_zone, "dayfirst": dayfirst, "cache": False}
             moments = pd.to_datetime(given, format=form, errors="coerce", **options)
             if moments.hasnans:
                 raise _no_date(given[moments.isna().argmax()])
-            if (
-                "%y" in form
-                and not self.is_given
-                and (late := moments.year.isin(_DOUBTFUL_YEARS)).any()
-            ):
-                fault = "may be in either century"
-                raise Unreadable(given[late.argmax()], fault, "Write the years in full", form)
+            if "%y" in form and not self.is_given:
+                years = moments.year.to_numpy()
+                late = np.isin(years, _DOUBTFUL_YEARS) | (years - 100 >= self.first_year)
+                if late.any():
+                    fault = "may be in either century"
+                    raise Unreadable(given[late.argmax()], fault, "Write the years in full", form)
             found.append((positions, moments))
         return found
 
@@ -105,13 +126,10 @@ class Calendar(NamedTuple):
             moments = moments.tz_convert(self.clock).tz_localize(None)
         return (moments.to_numpy() - np.datetime64(self.origin, "s")) / _SECOND
 
-    def moments(self, seconds: np.ndarray, dtype: Any) -> pd.DatetimeIndex:
-        """The inverse of :meth:`seconds`, in the resolution and range of ``dtype``."""
-        unit: Any = pd.DatetimeIndex([], dtype=dtype).unit if dtype.kind == "M" else "us"
+    def moments(self, seconds: np.ndarray, unit: Any = "us") -> pd.DatetimeIndex:
+        """The inverse of :meth:`seconds`, in the training rows' zone and the range of ``unit``."""
         ticks = _SECOND // np.timedelta64(1, unit)
-        first, last = {"ns": (-9.2e9, 9.2e9)}.get(unit, (-62135596800, 253402214400))
-        if dtype.kind == "M" and unit != "ns":
-            first, last = -9e18 / ticks, 9e18 / ticks
+        first, last = (-9.2e9, 9.2e9) if unit == "ns" else _YEARS_1_TO_9999
         whole, part = np.divmod(seconds.clip(first - self.origin, last - self.origin), 1)
         digits = 9 if self.origin else 6  # all that float64 holds
         counts = (whole.astype(np.int64) + self.origin) * ticks
@@ -120,25 +138,23 @@ class Calendar(NamedTuple):
             halfway = np.timedelta64(15 if self.unit == "M" else 182, "D")
             starts = (dates + halfway).astype(f"M8[{self.unit}]").astype(dates.dtype)
             dates = starts - np.timedelta64(int(self.at_end), "D")
-        if (zone := getattr(dtype, "tz", None)) is None:
-            return pd.DatetimeIndex(dates)
-        return _localised(pd.DatetimeIndex(dates), self.clock).tz_convert(zone)
+        return _localised(pd.DatetimeIndex(dates), self.clock).tz_convert(self.zone)
 
     def write(self, seconds: np.ndarray) -> list[str]:
-        moments = self.moments(seconds, np.dtype(object))
-        return list(moments.tz_localize("UTC").strftime(self.format or "%Y-%m-%d %H:%M:%S"))
+        plain = "%Y-%m-%d" if self.unit or not (seconds % 86_400).any() else "%Y-%m-%d %H:%M:%S"
+        return list(self.moments(seconds).strftime(self.format or plain))
 
     def _formats(self, texts: np.ndarray) -> dict[str, np.ndarray]:
         """The texts' positions by format. pandas reads those that it cannot name as "mixed"."""
         found, open_groups = defaultdict(list), []
         for positions in layouts(texts):
-            if self.is_given and _follows(texts[positions[0]].strip(), self.format):
+            if self.is_given and _follows(texts[positions[0]], self.format):
                 found[self.format].append(positions)
             else:
                 open_groups.append(positions)
         day_first = self._day_first(texts, open_groups)
         for positions in open_groups:
-            if not _is_shaped_like_a_date(text := texts[positions[0]].strip()):
+            if not _is_shaped_like_a_date(text := texts[positions[0]]):
                 raise _no_date(text)
             found[_format_of(text, day_first)].append(positions)
         return {form: np.concatenate(parts) for form, parts in found.items()}
@@ -164,10 +180,18 @@ class Calendar(NamedTuple):
             odd = min(first > 12, second > 12, key=np.sum).argmax()
             fault = "has its day and month in another order than the rest"
             raise Unreadable(examples[odd], fault, "Write all of them in one")
-        if max(first.max(), second.max()) > 12:
+        was_day_first, settling = (
+            self.format.find("%d") < self.format.find("%m"),
+            np.maximum(first, second) > 12,
+        )
+        if settling.any():
+            is_stray = settling.sum() < max(3, len(first) / 5) and not settling.all()
+            if _is_ordered(self.format) and (first.max() > 12) != was_day_first and is_stray:
+                fault = "has its day and month in another order than the training rows"
+                raise Unreadable(examples[settling.argmax()], fault, "Write all of them in one")
             return bool(first.max() > 12)
         if _is_ordered(self.format) or (first == second).all():
-            return self.format.find("%d") < self.format.find("%m")
+            return was_day_first
         text = examples[(first != second).argmax()]
         raise _two_dates(text, "may have the day or the month first", _format_of(text, False))
 
@@ -187,27 +211,59 @@ class Durations(NamedTuple):
     def read(self, texts: np.ndarray) -> np.ndarray:
         values = np.full(len(texts), np.nan)
         for positions in layouts(texts):
-            if not (parts := _DURATION.fullmatch(tidy(texts[positions[0]]))):
+            given = [_on_24_hours(text) for text in texts[positions]]
+            if not (parts := _DURATION.fullmatch(given[0])):
                 fault, remedy = "is no duration", "Write it as hours:minutes:seconds"
                 raise Unreadable(texts[positions[0]], fault, remedy, "category")
-            given = [tidy(text) + ":00" * (not parts[2]) for text in texts[positions]]
+            given = [text + ":00" * (not parts[2]) for text in given]
             values[positions] = pd.to_timedelta(given).to_numpy() / _SECOND
         return values
 
     def write(self, seconds: np.ndarray) -> list[str]:
-        texts = (
-            str(each).removeprefix("0 days ") for each in pd.to_timedelta(seconds.round(6), "s")
-        )
+        texts = []
+        for length in pd.to_timedelta(seconds.round(6), "s"):
+            days, clock = re.split(r" days \+?", str(length))
+            whole = f"{24 * int(days) + int(clock[:2]):02d}{clock[2:]}"
+            texts.append(str(length) if int(days) < 0 else whole)
         return [text if self.has_seconds else text.rpartition(":")[0] for text in texts]
 
 
 def count_dates(texts: list[str]) -> int:
-    shaped = [text.strip() for text in texts if _is_shaped_like_a_date(text.strip())]
-    return int(pd.to_datetime(shaped, format="mixed", errors="coerce", utc=True).notna().sum())
+    """How many are dates. A long one that cannot be read counts too, so that it will be named."""
+    shaped = [text for text in _respelled(texts) if _is_shaped_like_a_date(text)]
+    seasons = (re.fullmatch(r"(\d{4})[-/](\d\d)", text) for text in shaped)
+    if all(season and (int(season[1]) + 1) % 100 == int(season[2]) for season in seasons):
+        return 0
+    short = [text for text in shaped if len(text) <= 10]
+    return len(shaped) - int(pd.to_datetime(short, format="mixed", errors="coerce").isna().sum())
 
 
 def count_durations(texts: list[str]) -> int:
-    return sum(bool(_DURATION.fullmatch(tidy(text))) for text in texts)
+    return sum(bool(_DURATION.fullmatch(_on_24_hours(text))) for text in texts)
+
+
+def has_dates(dtype: Any) -> bool:
+    return dtype.kind == "M" or isinstance(dtype, pd.PeriodDtype)
+
+
+def as_moments(column: pd.Series) -> pd.DatetimeIndex:
+    is_period = isinstance(column.dtype, pd.PeriodDtype)
+    return pd.DatetimeIndex(column.dt.to_timestamp() if is_period else column)
+
+
+def _respelled(texts: Any) -> np.ndarray:
+    """In forms that pandas knows."""
+    found = np.fromiter(map(str.strip, texts), object, len(texts))
+    for pattern, replacement in _RESPELLINGS:
+        if any(map(pattern.search, found[:: 1 + len(found) // 1000])):
+            found[:] = [pattern.sub(replacement, text) for text in found]
+    return found
+
+
+def _on_24_hours(text: str) -> str:
+    if not (parts := _CLOCK.fullmatch(text := tidy(text))):
+        return text
+    return f"{int(parts[1]) % 12 + 12 * (parts[3] in 'pP')}{parts[2]}"
 
 
 def _is_shaped_like_a_date(text: str) -> bool:
@@ -223,7 +279,10 @@ def _format_of(text: str, day_first: bool) -> str:
     # A day past the 12th tells pandas the order.
     order = r"23\g<2>11\2\4" if day_first else r"11\g<2>23\2\4"
     plain, is_numeric = _NUMERIC.subn(order, plain)
-    form = guess_datetime_format(plain, dayfirst=day_first and bool(is_numeric))
+    form = _guess(plain, dayfirst=day_first and bool(is_numeric))
+    if form is None and re.fullmatch(r"\w+\W\d{4}", plain):  # a month, which pandas knows by a day
+        day = "23" + plain[-5]
+        form = (_guess(day + plain, dayfirst=True) or "")[3:] or None
     if form is None and is_short:
         raise _no_date(text)
     return (form or "mixed").replace("%Y", "%y" if is_short else "%Y")

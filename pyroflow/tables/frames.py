@@ -1,5 +1,6 @@
 """Other libraries' tables as pandas', and back. Polars needs no Arrow for it."""
 
+import sys
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -62,7 +63,12 @@ def with_columns(table: Any, columns: pd.DataFrame) -> Any:
     """A table of Polars or Arrow with some of its columns replaced, in the types that they had."""
     frame, library = nw.from_native(table, eager_only=True), library_of(table)
     new = (_series(name, column, library) for name, column in columns.items())
-    return frame.with_columns(*new).to_native().cast(table.schema)
+    whole = frame.with_columns(*new).to_native()
+    untyped = {name for name, kind in frame.schema.items() if kind == nw.Unknown}  # all null
+    if library == "polars":
+        return whole.cast({name: table.schema[name] for name in {*columns} - untyped})
+    kept = (whole.field(field.name) if field.name in untyped else field for field in table.schema)
+    return whole.cast(sys.modules["pyarrow"].schema(kept))
 
 
 def _column(column: nw.Series[Any]) -> pd.Series:
@@ -77,6 +83,8 @@ def _column(column: nw.Series[Any]) -> pd.Series:
             return pd.Series(column.to_numpy()).dt.as_unit(dtype.time_unit.rjust(2, "m"))
         utc = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         return _column(utc).dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
+    if dtype in (nw.Int128, nw.UInt128):  # NumPy has no such type
+        return _column(column.cast(nw.Float64))
     if (dtype.is_integer() or dtype == nw.Boolean) and column.null_count():
         filled = pd.array(column.fill_null(False if dtype == nw.Boolean else 0).to_numpy())
         return pd.Series(filled).mask(column.is_null().to_numpy())

@@ -11,13 +11,15 @@ from pyroflow.tables.text import WORDS_FOR_GAPS, Unreadable, fold, is_marker, la
 MARKS = {"decimal point": ".", "decimal comma": ","}
 _PAIRS = ("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t")
 _TRUTH = {word: float(truth) for pair in _PAIRS for truth, word in enumerate(pair)}
-_CURRENCY = r"[A-Z]{0,2}[$€£¥₹₩₽₺₪₫฿₴₦]|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|CNY"
-_SIGN, _SPACE = "[-+\N{MINUS SIGN}]", "\\s'\N{RIGHT SINGLE QUOTATION MARK}"
+_CURRENCY = r"[A-Z]{0,2}[$€£¥₹₩₽₺₪₫฿₴₦]|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|CNY|kr\.?"
+_UNIT = r"\s?(?:[kcm]?m|[km]?g|m?[lLs]|lbs?|oz|ft|mi|min|h)|\s[^\W\d][\w/]{0,7}"
+_SIGN, _SPACE = "[-+\N{MINUS SIGN}\N{EN DASH}]", "\\s'\N{RIGHT SINGLE QUOTATION MARK}"
 _NUMERAL = re.compile(
-    rf"\s*(?P<bracket>\()?(?P<sign>{_SIGN})?(?P<before>(?:{_CURRENCY})\s*)?(?P<late>{_SIGN})?"
-    rf"(?P<digits>[.,]?\d(?:[\d.,]|[{_SPACE}]\d)*)(?P<power>[eE][-+]?\d+)?(?P<last>-)?"
-    rf"(?P<after>\s*(?:{_CURRENCY}|%|°[CF]?)|\s[^\W\d][\w/]{{0,7}})?(?(bracket)\))\s*"
+    rf"\s*(?P<sign>{_SIGN}|\()?(?P<before>(?:{_CURRENCY})\s*)?(?P<late>{_SIGN}|\()?"
+    rf"(?P<digits>[.,]?\d(?:[\d.,]|[{_SPACE}]\d)*)(?P<power>[eE][-+]?\d+)?(?P<last>-|\))?"
+    rf"(?P<after>\s*(?:{_CURRENCY}|%|°[CF]?)|{_UNIT})?\)?\s*"
 )
+_NOTHING = re.compile(rf"\s*(?:{_CURRENCY})\s*-\s*")  # an accountant's zero
 # By decimal mark. Groups of two are India's.
 _DIGITS = {
     mark: re.compile(rf"(?:\d*|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})(?:[{mark}]\d*)?")
@@ -65,9 +67,10 @@ class Numerals(NamedTuple):
     def learn(self, texts: np.ndarray) -> "Numerals":
         """With the spelling of these different texts."""
         found, words = self._layouts(texts)
-        spelled = {_TRUTH[fold(texts[at[0]])]: tidy(texts[at[0]]) for at in words}
         if not found:
-            return self._replace(words=(spelled.get(0, "no"), spelled.get(1, "yes")))
+            spelled = {_TRUTH.get(fold(texts[at[0]])): tidy(texts[at[0]]) for at in words}
+            pair = spelled.get(0, "no"), spelled.get(1, "yes")
+            return self._replace(words=pair) if spelled.keys() - {None} else self
         decimal = self._decimal(found)
         separators = Counter(c for each in found for c in re.findall(r"\D", each.parts["digits"]))
         usual = max(found, key=lambda each: (bool(each.unit), len(each.positions))).parts
@@ -84,7 +87,7 @@ class Numerals(NamedTuple):
         """The values of these different texts, with NaN for a gap marker."""
         values, (found, words) = np.full(len(texts), np.nan), self._layouts(texts)
         for positions in words:
-            values[positions] = _TRUTH[fold(texts[positions[0]])]
+            values[positions] = _TRUTH.get(fold(texts[positions[0]]), 0.0)
         decimal, unit = self._decimal(found), self._common_unit(found)
         for positions, parts in found:
             plain = {
@@ -92,24 +95,32 @@ class Numerals(NamedTuple):
             }
             (start, end), power = parts.span("digits"), slice(*parts.span("power"))
             numerals = (text[start:end].translate(plain) + text[power] for text in texts[positions])
-            signs = {parts[name] for name in ("bracket", "sign", "late", "last")} - {None, "+"}
+            signs = {parts[name] for name in ("sign", "late", "last")} - {None, "+"}
             values[positions] = np.fromiter(map(float, numerals), float) * (-1 if signs else 1)
         bare = [each for each in found if not each.unit]
         if unit == "%" and bare:
             self._check_bare_beside_percent(values, bare)
-        return self.in_training_units(values, unit)
+        return self._in_training_units(values, unit)
 
-    def in_training_units(self, values: np.ndarray, unit: str = "") -> np.ndarray:
+    def read_numbers(self, values: np.ndarray) -> np.ndarray:
+        """Of values that are numbers already."""
+        if self.thousands == "." and self.places == 0 and (values % 1 > 0).any():
+            fault = "may be a whole number whose point was taken for a decimal one"
+            raise Unreadable(float(values[values % 1 > 0][0]), fault, 'Read it with thousands="."')
+        return self._in_training_units(values)
+
+    def _in_training_units(self, values: np.ndarray, unit: str = "") -> np.ndarray:
         """12% may be 12 or 0.12. If only training or only these have the sign, sizes decide."""
-        sizes, had_sign = np.abs(values[np.isfinite(values) & (values != 0)]), self._is_percent
-        if had_sign == (unit == "%") or not (self.sizes and len(sizes)):
+        if (had_sign := self._is_percent) == (unit == "%") or not self.sizes:
+            return values
+        if not len(sizes := np.abs(values[np.isfinite(values) & (values != 0)])):
             return values
         low, high = self.sizes
         factors = 1, 100 if had_sign else 0.01
         fitting = [f for f in factors if low / 2 <= f * np.median(sizes) <= 2 * high]
         if len(fitting) == 1:
             return values * fitting[0]
-        if (sizes.max() if had_sign else high) > 2:  # too large to be shares
+        if (sizes.max() if had_sign else high) > (2 if fitting else 10):  # too large for shares
             return values
         fault = "may be a percentage or a share"
         raise Unreadable(f"{sizes[0]:g}{unit}", fault, "Write it as the training rows do")
@@ -134,14 +145,17 @@ class Numerals(NamedTuple):
         found, words = [], []
         for positions in layouts(texts):
             text = texts[positions].min()  # if any has a leading 0, this has
-            if (parts := _NUMERAL.fullmatch(text)) and _marks(parts["digits"]):
+            if parts := _numeral(text):
                 found.append(_Layout(positions, parts))
-            elif fold(text) in _TRUTH and max(self.sizes, default=1) <= 1:
+            elif _NOTHING.fullmatch(text) or (
+                fold(text) in _TRUTH and max(self.sizes, default=1) <= 1
+            ):
                 words.append(positions)
             else:
                 raise _no_number(text)
-        if found and words and not self.sizes and any(len(e.parts[0].strip()) > 1 for e in found):
-            raise _no_number(texts[words[0][0]])
+        answers = [texts[at[0]] for at in words if fold(texts[at[0]]) in _TRUTH]
+        if answers and not self.sizes and any(len(each.parts[0].strip()) > 1 for each in found):
+            raise _no_number(answers[0])
         return found, words
 
     def _decimal(self, found: list[_Layout]) -> str:
@@ -153,7 +167,7 @@ class Numerals(NamedTuple):
             doubtful = [each for each in found if re.search("[.,]", each.parts["digits"])]
             if len(fits) == 1 or not doubtful:
                 return max(fits)
-            return self.decimal or _likelier_mark(doubtful, found)
+            return self.decimal or _likelier_mark(doubtful, found, self.sizes)
         odd = next(each for each in found if votes.most_common()[0][0] not in each.marks)
         raise Unreadable(odd.parts[0], "has another decimal mark than the rest", "Use one for all")
 
@@ -176,8 +190,7 @@ class Numerals(NamedTuple):
 
 def count_numerals(texts: list[str]) -> int:
     """How many of the texts are numbers in one unit, or in any currency."""
-    matches = (parts for parts in map(_NUMERAL.fullmatch, texts) if parts)
-    units = (_unit(m["before"], m["after"]) for m in matches if _marks(m["digits"]))
+    units = (_unit(parts["before"], parts["after"]) for parts in map(_numeral, texts) if parts)
     counts = Counter(re.sub(_CURRENCY, "", unit) for unit in units)
     return counts.pop("", 0) + max(counts.values(), default=0)
 
@@ -186,6 +199,13 @@ def is_yes_or_no(texts: np.ndarray) -> bool:
     """Whether these different texts are both answers and nothing else. N and T are no pair."""
     words = {fold(text) for text in texts if not is_marker(text) or fold(text) in WORDS_FOR_GAPS}
     return words <= {*_TRUTH, "0", "1"} and any(words.issuperset(pair) for pair in _PAIRS)
+
+
+def _numeral(text: str) -> re.Match[str] | None:
+    parts = _NUMERAL.fullmatch(text)
+    return (
+        parts if parts and _marks(parts["digits"]) and text.count("(") == text.count(")") else None
+    )
 
 
 def _no_number(text: str) -> Unreadable:
@@ -201,15 +221,17 @@ def _marks(digits: str) -> set[str]:
     return {mark for mark, pattern in _DIGITS.items() if pattern.fullmatch(digits)}
 
 
-def _likelier_mark(doubtful: list[_Layout], found: list[_Layout]) -> str:
+def _likelier_mark(doubtful: list[_Layout], found: list[_Layout], sizes: tuple[float, ...]) -> str:
     """For a column in which every separator could be either, as in 1,234."""
     separators = {c for each in doubtful for c in each.parts["digits"] if c in ".,"}
-    units = {each.unit for each in found} - {""}
+    units = "".join({each.unit for each in found})
+    hundreds = sum(len(e.positions) for e in found if re.fullmatch(r"\d{3}", e.parts["digits"]))
     if len(separators) == 1:
         # Beside whole hundreds, three decimals on all the rest and on nothing else are thousands.
-        if sum(len(e.positions) for e in found if re.fullmatch(r"\d{3}", e.parts["digits"])) >= 3:
+        if hundreds >= max(3, 0.05 * sum(len(each.positions) for each in doubtful)):
             return "." if separators == {","} else ","
-        if units & {"$", "£"} or (separators == {"."} and not re.search(_CURRENCY, "".join(units))):
+        is_plain = separators == {"."} and not (hundreds or re.search(_CURRENCY, units))
+        if units in ("$", "£") or (is_plain and min(sizes, default=0) < 500):
             return "."
     fault = "may have decimals or thousands"
     raise Unreadable(doubtful[0].parts[0], fault, "Convert the column to numbers", *MARKS)

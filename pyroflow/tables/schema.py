@@ -12,8 +12,9 @@ from scipy import sparse
 
 from pyroflow.nn.support import Support
 from pyroflow.rows import blocks
-from pyroflow.tables import frames, supports
-from pyroflow.tables.columns import KINDS, Column, infer_column
+from pyroflow.tables import frames, supports, writing
+from pyroflow.tables.columns import Column
+from pyroflow.tables.kinds import KINDS, infer_column
 from pyroflow.tables.text import Unreadable, fold
 
 BLOCK_ENTRIES = 2**20
@@ -111,7 +112,7 @@ class Schema(NamedTuple):
             return matrix
         pairs = enumerate(zip(self.columns, matrix.T, strict=True))
         table = pd.DataFrame(
-            {place: column.write(values, exact) for place, (column, values) in pairs}
+            {place: writing.write(column, values, exact) for place, (column, values) in pairs}
         )
         if not self.has_names:
             return table.to_numpy()
@@ -128,7 +129,7 @@ class Schema(NamedTuple):
             if self.columns[place].kind != "ignore" and gaps[:, place].any():
                 own = frame.iloc[:, at]
                 frame.isetitem(
-                    at, _filled(own, self.columns[place], gaps[:, place], matrix[:, place])
+                    at, writing.fill(self.columns[place], own, gaps[:, place], matrix[:, place])
                 )
                 changed.append(at)
         return frame if library == "pandas" else frames.with_columns(table, frame.iloc[:, changed])
@@ -280,7 +281,8 @@ def _naming(role: str, name: Any, in_fit: bool) -> Iterator[None]:
     try:
         yield
     except Unreadable as error:
-        options = " or ".join(f'kinds={{{name!r}: "{kind}"}}' for kind in error.kinds)
+        kinds = [kind for kind in error.kinds if role != "y" or kind not in ("category", "ignore")]
+        options = " or ".join(f'kinds={{{name!r}: "{kind}"}}' for kind in kinds)
         choice = f"; or pass {options}" if in_fit and options else ""
         raise ValueError(f"Column {name!r} of {role} {error}{choice}.") from None
 
@@ -291,18 +293,3 @@ def _has_only_numbers(table: Any) -> bool:
 
 def _is_spelled(column: Column) -> bool:
     return column.holds == "string" and column.kind != "ignore"
-
-
-def _filled(own: pd.Series, column: Column, gaps: np.ndarray, values: np.ndarray) -> pd.Series:
-    """In the type and spelling of ``own``, or if that shows none, of the training rows."""
-    if column.kind != "category" and own.dtype != column.dtype and not gaps.all():
-        shown = infer_column(column.name, own, column.kind)
-        spelling = shown.spelling if shown.holds == "string" else column.spelling
-        column = column._replace(dtype=shown.dtype, holds=shown.holds, spelling=spelling)
-    new = column.write(values[gaps])
-    merged = own.astype(object).to_numpy(copy=True)
-    merged[gaps] = new.astype(object).to_numpy()
-    if isinstance(own.dtype, pd.CategoricalDtype):
-        more = pd.Index(merged[gaps]).dropna().difference(own.cat.categories)
-        return pd.Series(merged, own.index, own.cat.add_categories(more).dtype)
-    return pd.Series(merged, own.index, new.dtype if gaps.all() else own.dtype)

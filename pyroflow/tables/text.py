@@ -2,6 +2,8 @@
 
 import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -60,6 +62,14 @@ def is_marker(text: str) -> bool:
 def as_text(value: Any) -> str:
     # A gap turns a column of whole numbers into floats, which must stay the same categories.
     return str(int(value) if isinstance(value, float | np.floating) and value % 1 == 0 else value)
+
+
+def as_texts(values: Any) -> np.ndarray:
+    return np.fromiter(map(plain, map(as_text, values)), object, len(values))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real | Decimal | np.bool_) and not isinstance(value, np.timedelta64)
 
 
 def distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
