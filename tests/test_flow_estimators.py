@@ -189,7 +189,8 @@ def test_errors_name_their_cause_and_a_refused_fit_changes_nothing(rng):
 
 
 def test_the_moments_reach_into_the_models_tail(rng):
-    model = quick(pf.FlowRegressor).fit(rng.normal(size=(2000, 1)), rng.lognormal(0, 1.5, 2000))
+    model = quick(pf.FlowRegressor).set_params(target="real")
+    model.fit(rng.normal(size=(2000, 1)), rng.lognormal(0, 1.5, 2000))
     mean, std = model.predict([[0.0]], return_std=True)
     y = np.sinh(np.linspace(-11, 11, 4001))
     mass = np.exp(model.log_prob(np.zeros((len(y), 1)), y)) * np.gradient(y)

@@ -11,6 +11,7 @@ import pkgutil
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import dateutil.tz
 import joblib
@@ -87,8 +88,28 @@ def test_the_files_of_every_format_version_open_whole(kind, version, path):
     model, expected = kinds.load(kind, path), json.loads((folder / "answers.json").read_text())
     assert answers(kind, model) == pytest.approx(expected[kind], rel=2e-3, abs=2e-3)
     assert "nan" not in str(draws(model))
+    if version == "1" and kind.endswith("Regressor"):
+        assert model.get_params()["target"] == "real"
+        assert model.schema_.kind[:4].tolist() == ["number", "number", *["category"] * 2]
+        assert (
+            model.predict(TABLE.assign(town=TABLE.town.str.upper())).tolist()
+            == model.predict(TABLE).tolist()
+        )
     if kind == "FNPRegressor":
         assert model.set_params(warm_start=True).fit(TABLE, NUMBERS[:, 1]).history_.loss
+
+
+def test_a_joblib_dump_from_the_time_of_format_1_is_upgraded(path):
+    dump = Path(__file__).parent / "pickles" / "format_1.joblib.xz"
+    modules, saved = set(sys.modules), pf.upgrade(dump)
+    assert "pyroflow.estimators.tables" not in sys.modules
+    assert modules <= set(sys.modules)
+    table = TABLE[["size", "town"]]
+    regressor, autoencoder = (reloaded(model, path) for model in saved["models"])
+    assert regressor.predict(table[:3]) == pytest.approx(saved["answers"][0], abs=1e-4)
+    assert autoencoder.transform(NUMBERS[:3]).ravel() == pytest.approx(
+        saved["answers"][1], abs=1e-4
+    )
 
 
 def test_a_checkpoint_of_version_1_is_resumed(path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyroflow.tables.schema import Schema
+from pyroflow.tables.schema import Schema, describe
 
 RNG = np.random.default_rng(0)
 PRICES = pd.Series(RNG.lognormal(6, 1.5, 200).round(2) * RNG.choice([-1, 1, 1, 1], 200))
@@ -341,10 +341,10 @@ def test_only_identifiers_are_ignored_and_they_are_named():
     )
     with pytest.warns(UserWarning, match=r"\['user_id', 'name'\] of X are ignored"):
         schema, matrix = Schema.infer("X", table, {})
-    assert schema.describe().ignored.tolist() == ["identifier", "identifier", "", ""]
+    assert describe(schema).ignored.tolist() == ["identifier", "identifier", "", ""]
     np.testing.assert_array_equal(schema.read(table[["paid", "year"]])[:], matrix[:])
     told = Schema.infer("X", table, {"user_id": "number", "name": "ignore"})[0]
-    assert told.describe().kind.tolist() == ["number", "ignore", "number", "number"]
+    assert describe(told).kind.tolist() == ["number", "ignore", "number", "number"]
 
 
 def test_a_batch_of_unseen_categories_is_reported():

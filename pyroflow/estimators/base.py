@@ -19,7 +19,7 @@ from pyroflow.estimators import validation
 from pyroflow.modes import fitting, forked
 from pyroflow.module import keep_out_of_store, without_store
 from pyroflow.tables.frames import as_frame, as_pandas, library_of
-from pyroflow.tables.schema import Matrix, Schema, check_kinds, check_names
+from pyroflow.tables.schema import Matrix, Schema, check_kinds, check_names, describe
 from pyroflow.training.ranks import alone
 
 MIN_ROWS = 5
@@ -44,7 +44,7 @@ class Estimator(BaseEstimator):
     def schema_(self) -> pd.DataFrame:
         """A row for each column: how it was read, its gaps, its support, and why it is ignored."""
         check_is_fitted(self)
-        return pd.concat([schema.describe() for schema in self.schemas_.values()])
+        return describe(*self.schemas_.values())
 
     def _learn_table(self, X: Any) -> Matrix:
         """Learn the schema of ``X``, and return it as read. Images have none."""

@@ -94,7 +94,8 @@ class Codec:
         standard = self._standardised(matrix)
         has_no_unit = self._standard_support.is_mass(standard) & (self.support.step == 0)
         in_units = (~standard.isnan() & ~has_no_unit).double()
-        return self.log_penalty(matrix) - (in_units @ self.scale.log()).numpy()
+        outside = self.schema.support.log_outside(self.schema.supported(matrix)).sum(1)
+        return (outside - in_units @ self.scale.log()).numpy()
 
     def log_penalty(self, matrix: np.ndarray) -> np.ndarray:
         """The cost of values that the model makes impossible, and sees as the nearest possible."""

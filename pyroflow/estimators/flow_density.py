@@ -135,7 +135,7 @@ class FlowDensity(DensityMixin, FlowEstimator):
         if not self._is_flat:
             return self.density_.log_prob(points, None)
         scores = self._log_score(points, None)
-        return scores + self.support_.log_penalty(points).sum(1)
+        return scores + self.support_.log_outside(points).sum(1)
 
     def _values(self, noise: Tensor) -> Tensor:
         latents = self._decode(noise, None)

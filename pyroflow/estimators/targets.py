@@ -59,7 +59,7 @@ class Regressor(RegressorMixin, Estimator):
         check_is_fitted(self)
         matrix = self._read(X)
         y = self._scored_targets(y, len(matrix))
-        return self._log_prob(matrix, y) + self.support_.log_penalty(y).sum(1).numpy()
+        return self._log_prob(matrix, y) + self.support_.log_outside(y).sum(1).numpy()
 
     def _quantiles(self, matrix: Any, levels: Tensor) -> np.ndarray:
         """``(rows, levels, targets)``."""

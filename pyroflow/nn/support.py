@@ -189,6 +189,11 @@ class Support(NamedTuple):
         miss = self._miss(y)
         return (OUTSIDE - 2 * (miss / self.spread).log1p()) * (miss > 0)
 
+    def log_outside(self, y: Tensor) -> Tensor:
+        """:meth:`log_penalty`, with the nearest value's probability spread out into a density."""
+        stretch = (self.spread.maximum(self.step) / self._unit).log()
+        return self.log_penalty(y) - stretch * (self._miss(y) > 0)
+
     def _miss(self, y: Tensor) -> Tensor:
         # A bound that the softplus only tends to is as good as reached.
         low = self.floor.where(self.floor.isfinite() & (self.step == 0), self.low)

@@ -160,22 +160,6 @@ class Schema(NamedTuple):
                 stacklevel=3,
             )
 
-    def describe(self) -> pd.DataFrame:
-        """The rows of ``schema_``."""
-        rows = [
-            (
-                self.role,
-                c.kind,
-                c.spelling.example if c.kind == "category" or _is_spelled(c) else "",
-                c.gaps,
-                "" if c.support is None else supports.describe(c.support),
-                c.why_ignored or "constant" * (c.low == c.high and c.gaps < 2 and not c.support),
-            )
-            for c in self.columns
-        ]
-        index = pd.Index(self.names, dtype=object, tupleize_cols=False, name="column")
-        return pd.DataFrame(rows, index, ["role", "kind", "read_as", "gaps", "support", "ignored"])
-
     def _read(self, table: Any, in_fit: bool) -> Matrix:
         places = self._places(table)
         are_plain = all(c.kind == "number" and not c.spelling.after for c in self.columns)
@@ -254,6 +238,24 @@ class Schema(NamedTuple):
             )
 
 
+def describe(*schemas: Schema) -> pd.DataFrame:
+    """An estimator's ``schema_``."""
+    pairs = [(schema.role, column) for schema in schemas for column in schema.columns]
+    rows = [
+        {
+            "role": role,
+            "kind": c.kind,
+            "read_as": c.spelling.example if c.kind == "category" or _is_spelled(c) else "",
+            "gaps": c.gaps,
+            "support": "" if c.support is None else supports.describe(c.support),
+            "ignored": c.why_ignored or "constant" * (role != "y" and _is_constant(c)),
+        }
+        for role, c in pairs
+    ]
+    names = [column.name for _, column in pairs]
+    return pd.DataFrame(rows, pd.Index(names, dtype=object, tupleize_cols=False, name="column"))
+
+
 def check_names(role: str, table: pd.DataFrame) -> None:
     if table.columns.has_duplicates:
         repeated = list(table.columns[table.columns.duplicated()].unique())
@@ -289,6 +291,11 @@ def _naming(role: str, name: Any, in_fit: bool) -> Iterator[None]:
 
 def _has_only_numbers(table: Any) -> bool:
     return not isinstance(table, pd.DataFrame) and table.dtype.kind in "biuf"
+
+
+def _is_constant(column: Column) -> bool:
+    """One gap is too few to learn from, and a column with a support is modelled, not used."""
+    return column.low == column.high and column.gaps < 2 and column.support is None
 
 
 def _is_spelled(column: Column) -> bool:
