@@ -89,7 +89,9 @@ class FittedDensity(nn.Module):
         # Exact densities are dear, and with many rows a few of them often leave no doubt.
         few = take_rows(held_out, slice(FIRST_LOOK))
         clear = len(validation[0]) >= 4 * FIRST_LOOK and self._beats_source(few, errors=5)
-        if not (clear or self._beats_source(held_out, errors=2)):
+        # In one dimension a flow has little room to memorise, and a skew gains much on few rows.
+        errors = 1 if self.flow.space.dimension == 1 else 2
+        if not (clear or self._beats_source(held_out, errors)):
             self.flow.load_state_dict(untrained)
             history.best_epoch = 0
         return history

@@ -17,7 +17,7 @@ MIN_ATOM_SHARE = 0.1  # of the rows, for a heap that is neither at 0 nor at an e
 MAX_OFF_GRID = 0.01  # of the rows
 MIN_MISSED = 8  # rows that a tail would have put past an extreme, for that to be a cap
 _USUAL_STEPS = 86_400.0, 3600.0, 60.0, *(10.0**power for power in range(6, -10, -1))
-_SOFTNESS = 0.003, 0.03, 0.1, 0.3, 1.0  # of the spread
+_SOFTNESS = 0.003, 0.03, 0.1, 0.3, 1.0, 4.0  # of the spread
 
 
 def infer_support(
@@ -174,7 +174,7 @@ def _bounded(
 ) -> Support:
     """With a ``bound`` at which the values do not pile up."""
     step, distances = support.step, side * (bound - levels)
-    is_remote = distances.min() > 40 * support.spread  # a softplus would change no value
+    is_remote = distances.min() > 100 * support.spread  # a softplus would change no value
     if step:
         end = support.anchor + side * step * math.floor(
             side * (bound - support.anchor) / step + 1e-6
