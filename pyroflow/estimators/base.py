@@ -131,6 +131,10 @@ class Estimator(BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "kinds" not in state:
+            raise ValueError(
+                "An earlier pyroflow wrote this pickle. Open it with pf.upgrade(path)."
+            )
         super().__setstate__({name: part for name, part in state.items() if name != "_requests"})
         with config_context(enable_metadata_routing=True):
             for method, asked in state.get("_requests", {}).items():

@@ -145,7 +145,9 @@ class Features(Inputs):
         self.sources = np.array(sources or [0])  # a network needs one input, if only of zeros
         self.size = max(len(self.sources), len(columns))
         sample = matrix[_sample(len(matrix), self.size)]
-        low, high = np.array([columns[at][6:8] for at in self.values]).reshape(-1, 2).T
+        low, high = np.reshape(
+            [(numeric[at].low, numeric[at].high) for at in self.values], (-1, 2)
+        ).T
         self.fills = np.ma.median(np.ma.masked_invalid(sample[:, self.values]), 0).filled(low)
         self.scaling, self.continuous = None, []
         if scaled:

@@ -145,12 +145,7 @@ class FNPEstimator(Estimator):
 
     def _continues(self, earlier: dict[str, Any]) -> bool:
         """Whether the ``earlier`` attributes' conversions suit the data just learned."""
-        first, second = (
-            inputs.meaning(state["schemas_"]["X"]) if isinstance(inputs, Features) else inputs.shape
-            for state in (earlier, vars(self))
-            for inputs in [state["inputs_"]]
-        )
-        return first == second
+        return _meaning(earlier) == _meaning(vars(self))
 
     def _weighted(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> tuple[Any, ...]:
         """The rows that have weight, their weights, and their positions."""
@@ -278,6 +273,11 @@ class FNPEstimator(Estimator):
         accepts = tags.input_tags
         accepts.allow_nan = accepts.string = accepts.categorical = accepts.sparse = True
         return tags
+
+
+def _meaning(state: Mapping[str, Any]) -> Any:
+    inputs = state["inputs_"]
+    return inputs.meaning(state["schemas_"]["X"]) if isinstance(inputs, Features) else inputs.shape
 
 
 def _weights(sample_weight: Any, rows: int) -> Tensor:

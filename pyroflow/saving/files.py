@@ -4,7 +4,6 @@ import os
 import sys
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import joblib
 import torch
@@ -87,12 +86,14 @@ def upgrade(path: str | os.PathLike[str]) -> Any:
         name: SimpleNamespace(**{**vars(sys.modules.get(name, SimpleNamespace())), **named})
         for name, named in migrations.FORMER.items()
     }
-    with TURN, patch.object(Estimator, "__setstate__", migrate):
+    with TURN:  # pickle finds classes by their modules' names, and joblib has no hook for that
         present = {name: sys.modules[name] for name in former if name in sys.modules}
         sys.modules.update(former)  # type: ignore[arg-type]
+        Estimator.__setstate__ = migrate  # type: ignore[method-assign, assignment]
         try:
             return joblib.load(path)
         finally:
+            Estimator.__setstate__ = restore  # type: ignore[method-assign]
             for name in former:
                 del sys.modules[name]
             sys.modules.update(present)

@@ -12,7 +12,8 @@ from pyroflow.nn.support import Support
 from pyroflow.nn.table import RowLayout
 from pyroflow.tables.categories import MIN_ROWS, Categories, folded
 from pyroflow.tables.columns import Column
-from pyroflow.tables.dates import Calendar, Durations
+from pyroflow.tables.dates import Calendar
+from pyroflow.tables.durations import Durations
 from pyroflow.tables.schema import Schema
 from pyroflow.tables.text import as_text
 

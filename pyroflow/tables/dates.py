@@ -1,4 +1,4 @@
-"""Dates and durations as seconds, from pandas' types or from text."""
+"""Dates as seconds, from pandas' types or from text."""
 
 import datetime as dt
 import functools
@@ -10,12 +10,16 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from pyroflow.tables.text import Unreadable, layouts, tidy
+from pyroflow.tables.text import Unreadable, layouts
 
 _guess = functools.lru_cache(1024)(guess_datetime_format)
 _SECOND = np.timedelta64(1, "s")
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_NUMERIC = re.compile(r"(?<![\d:./-])(\d\d?)([-/.] ?)(\d\d?)\2(\d{4}|\d\d)(?![\d/-])")
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)(?![a-z])"
+)
+_WEEKDAY = r"(?i:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_NUMERIC = re.compile(r"(?<![\d:./-])(\d\d?)([-/.] ?)(\d\d?)\2(\d{4}|\d\d)(?![\d/-]|\.\d)")
 _SHORT_YEAR = re.compile(
     rf"^(\d\d?(?:([-/.])\d\d?\2|[-/. ]?{_MONTH}[-/. ]?)|{_MONTH} \d\d?, )(\d\d)(?![\d:,]| \d{{4}})",
     re.IGNORECASE,
@@ -23,7 +27,8 @@ _SHORT_YEAR = re.compile(
 _LONG_YEAR = re.compile(
     r"\d{4}([-/.])\d\d?\1\d\d?(?!\d).*|[12]\d{3}(?:[-/]\d\d|-?Q[1-4])|\d\d?/[12]\d{3}"
     r"|(?:19|20)\d{6}(?:T.*)?"
-    rf"|(?:\w+,? )?(?:\d\d?\w{{0,2}}\W*)?{_MONTH}\W*(?:\d\d?\w*\W+)?(?:[\d:]{{8}} )?\d{{4}}\b.*",
+    rf"|{_WEEKDAY}(?:\d\d?\w{{0,2}}\W*)?{_MONTH}\W*(?:\d\d?\w*\W+)?(?:[\d:]{{8}} )?\d{{4}}"
+    r"(?:\W*(?:at )?\d\d?:.*)?",
     re.IGNORECASE,
 )
 _RESPELLINGS = (
@@ -32,8 +37,6 @@ _RESPELLINGS = (
     (re.compile(r"(?:GMT|UTC)([-+])(\d)$"), r"\g<1>0\2:00"),  # pandas would turn the sign round
     (re.compile(r"(?:GMT|UTC)([-+]\d\d)"), r"\1"),
 )
-_CLOCK = re.compile(r"(\d\d?)(:[\d:.]+) ?([ap])m", re.IGNORECASE)
-_DURATION = re.compile(r"(-?\d+ days?,? )?\+?\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?")
 _YEARS_1_TO_9999 = -62_135_510_400, 253_402_214_400
 _DOUBTFUL_YEARS = range(2040, 2069)  # what two digits are taken for, and as likely a century less
 
@@ -70,10 +73,9 @@ class Calendar(NamedTuple):
         found = self._formats(texts := _respelled(texts))
         formats = {form: len(at) for form, at in found.items() if form != "mixed"}
         usual = max(formats, key=lambda form: (_is_ordered(form), formats[form]), default="")
-        if "%z" in usual and self.zone == "UTC":
-            text = texts[found[usual][0]]
-            self = self._replace(zone=_zone_name(pd.to_datetime(text, format=usual).tz))
-        return self if self.is_given else self._replace(format=usual)
+        if (zone := self.zone) == "UTC" and "%z" in usual:
+            zone = _zone_name(pd.to_datetime(texts[found[usual][0]], format=usual).tz)
+        return self._replace(format=self.format if self.is_given else usual, zone=zone)
 
     def aligned(self, moments: pd.DatetimeIndex) -> "Calendar":
         """With the zone, origin and unit of the training rows."""
@@ -180,11 +182,8 @@ class Calendar(NamedTuple):
             odd = min(first > 12, second > 12, key=np.sum).argmax()
             fault = "has its day and month in another order than the rest"
             raise Unreadable(examples[odd], fault, "Write all of them in one")
-        was_day_first, settling = (
-            self.format.find("%d") < self.format.find("%m"),
-            np.maximum(first, second) > 12,
-        )
-        if settling.any():
+        was_day_first = self.format.find("%d") < self.format.find("%m")
+        if (settling := np.maximum(first, second) > 12).any():
             is_stray = settling.sum() < max(3, len(first) / 5) and not settling.all()
             if _is_ordered(self.format) and (first.max() > 12) != was_day_first and is_stray:
                 fault = "has its day and month in another order than the training rows"
@@ -196,38 +195,6 @@ class Calendar(NamedTuple):
         raise _two_dates(text, "may have the day or the month first", _format_of(text, False))
 
 
-class Durations(NamedTuple):
-    """Lengths of time, or times of day."""
-
-    has_seconds: bool = True
-
-    @property
-    def example(self) -> str:
-        return self.write(np.array([45296.0]))[0]
-
-    def learn(self, texts: np.ndarray) -> "Durations":
-        return Durations(any(texts[at[0]].count(":") > 1 for at in layouts(texts)))
-
-    def read(self, texts: np.ndarray) -> np.ndarray:
-        values = np.full(len(texts), np.nan)
-        for positions in layouts(texts):
-            given = [_on_24_hours(text) for text in texts[positions]]
-            if not (parts := _DURATION.fullmatch(given[0])):
-                fault, remedy = "is no duration", "Write it as hours:minutes:seconds"
-                raise Unreadable(texts[positions[0]], fault, remedy, "category")
-            given = [text + ":00" * (not parts[2]) for text in given]
-            values[positions] = pd.to_timedelta(given).to_numpy() / _SECOND
-        return values
-
-    def write(self, seconds: np.ndarray) -> list[str]:
-        texts = []
-        for length in pd.to_timedelta(seconds.round(6), "s"):
-            days, clock = re.split(r" days \+?", str(length))
-            whole = f"{24 * int(days) + int(clock[:2]):02d}{clock[2:]}"
-            texts.append(str(length) if int(days) < 0 else whole)
-        return [text if self.has_seconds else text.rpartition(":")[0] for text in texts]
-
-
 def count_dates(texts: list[str]) -> int:
     """How many are dates. A long one that cannot be read counts too, so that it will be named."""
     shaped = [text for text in _respelled(texts) if _is_shaped_like_a_date(text)]
@@ -236,10 +203,6 @@ def count_dates(texts: list[str]) -> int:
         return 0
     short = [text for text in shaped if len(text) <= 10]
     return len(shaped) - int(pd.to_datetime(short, format="mixed", errors="coerce").isna().sum())
-
-
-def count_durations(texts: list[str]) -> int:
-    return sum(bool(_DURATION.fullmatch(_on_24_hours(text))) for text in texts)
 
 
 def has_dates(dtype: Any) -> bool:
@@ -260,15 +223,10 @@ def _respelled(texts: Any) -> np.ndarray:
     return found
 
 
-def _on_24_hours(text: str) -> str:
-    if not (parts := _CLOCK.fullmatch(text := tidy(text))):
-        return text
-    return f"{int(parts[1]) % 12 + 12 * (parts[3] in 'pP')}{parts[2]}"
-
-
 def _is_shaped_like_a_date(text: str) -> bool:
     """It needs a year. pandas would also take "May" and "10:30", and fill in the rest."""
-    return bool(_NUMERIC.search(text) or _SHORT_YEAR.match(text) or _LONG_YEAR.fullmatch(text))
+    is_numeric = re.match(_WEEKDAY + _NUMERIC.pattern, text)
+    return bool(is_numeric or _SHORT_YEAR.match(text) or _LONG_YEAR.fullmatch(text))
 
 
 def _format_of(text: str, day_first: bool) -> str:

@@ -9,7 +9,8 @@ import pandas as pd
 from pyroflow.tables import dates, numerals, supports
 from pyroflow.tables.categories import Categories
 from pyroflow.tables.columns import NUMBERS, Column
-from pyroflow.tables.dates import Calendar, Durations, as_moments, has_dates
+from pyroflow.tables.dates import Calendar, as_moments, has_dates
+from pyroflow.tables.durations import Durations, count_durations
 from pyroflow.tables.numerals import Numerals
 from pyroflow.tables.text import Unreadable, as_texts, distinct, is_marker, is_number
 
@@ -99,7 +100,7 @@ def _kind_of_text(name: Any, values: np.ndarray, counts: np.ndarray) -> str:
     counted = {"date": dates.count_dates(texts)}
     if counted["date"] < len(texts) and _are_codes(name, texts, counts, len(texts) < len(surveyed)):
         return "category"
-    counted |= {"number": numerals.count_numerals(texts), "duration": dates.count_durations(texts)}
+    counted |= {"number": numerals.count_numerals(texts), "duration": count_durations(texts)}
     kind, count = max(counted.items(), key=lambda item: item[1])
     # Reading then names the first of the rest, for the user to decide.
     mostly = 2 * count > len(texts) and (count > FEW_LEVELS or _are_identifiers(counts))
