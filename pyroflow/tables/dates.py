@@ -4,6 +4,7 @@ import datetime as dt
 import functools
 import re
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ _RESPELLINGS = (
     (re.compile(r"(?:GMT|UTC)([-+])(\d)$"), r"\g<1>0\2:00"),  # pandas would turn the sign round
     (re.compile(r"(?:GMT|UTC)([-+]\d\d)"), r"\1"),
 )
+_LOCAL_ZONE = re.compile(r":.* (?!UTC|GMT|[AP]M)[A-Z]{2,5}$")  # CST is in China and in Chicago
+_ISO = re.compile(r"\d{4}-\d\d-\d\d[ T\d:.]*")
 _YEARS_1_TO_9999 = -62_135_510_400, 253_402_214_400
 _DOUBTFUL_YEARS = range(2040, 2069)  # what two digits are taken for, and as likely a century less
 
@@ -110,6 +113,9 @@ class Calendar(NamedTuple):
             dayfirst = form == "mixed" and self._day_first(texts, list(layouts(texts)))
             options = {"utc": has_zone, "dayfirst": dayfirst, "cache": False}
             moments = pd.to_datetime(given, format=form, errors="coerce", **options)
+            if moments.hasnans and all(map(_ISO.fullmatch, given)):
+                with suppress(ValueError):  # pandas 2 reads only the years 1678 to 2261
+                    moments = pd.DatetimeIndex(given.astype("M8[us]"))
             if moments.hasnans:
                 raise _no_date(given[moments.isna().argmax()])
             if "%y" in form and not self.is_given:
@@ -156,7 +162,7 @@ class Calendar(NamedTuple):
                 open_groups.append(positions)
         day_first = self._day_first(texts, open_groups)
         for positions in open_groups:
-            if not _is_shaped_like_a_date(text := texts[positions[0]]):
+            if not _is_shaped_like_a_date(text := texts[positions[0]]) or _LOCAL_ZONE.search(text):
                 raise _no_date(text)
             found[_format_of(text, day_first)].append(positions)
         return {form: np.concatenate(parts) for form, parts in found.items()}

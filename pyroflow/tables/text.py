@@ -75,9 +75,9 @@ def is_number(value: Any) -> bool:
 def distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each row's position among the column's different values, -1 for a gap; and those values."""
     try:
-        codes, values = pd.factorize(column.array)
+        codes, values = column.factorize()
     except TypeError:  # lists and dicts have no hash
-        codes, values = pd.factorize(column.map(str, na_action="ignore").array)
+        codes, values = column.map(str, na_action="ignore").factorize()
     return codes, np.asarray(values.astype(object))
 
 
