@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -105,8 +104,7 @@ def test_samples_and_imputations_come_back_as_they_were_written():
 
 
 def test_polars_output_of_a_pipeline_is_taken_and_given():
-    columns = make_column_transformer((StandardScaler(), [0]), remainder="passthrough")
-    steps = columns, pf.FPAutoencoder(max_steps=2), pf.FlowRegressor(max_steps=1)
+    steps = pf.FPAutoencoder(max_steps=2), StandardScaler(), pf.FlowRegressor(max_steps=1)
     pipeline = make_pipeline(*steps).set_output(transform="polars")
     pipeline.fit(table := pl.from_pandas(CLEAN), pl.Series(Y))
     assert isinstance(codes := pipeline[:-1].transform(table), pl.DataFrame)

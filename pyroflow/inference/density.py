@@ -89,9 +89,7 @@ class FittedDensity(nn.Module):
         # Exact densities are dear, and with many rows a few of them often leave no doubt.
         few = take_rows(held_out, slice(FIRST_LOOK))
         clear = len(validation[0]) >= 4 * FIRST_LOOK and self._beats_source(few, errors=5)
-        # In one dimension a flow has little room to memorise, and a skew gains much on few rows.
-        errors = 1 if self.flow.space.dimension == 1 else 2
-        if not (clear or self._beats_source(held_out, errors)):
+        if not (clear or self._beats_source(held_out, errors=2)):
             self.flow.load_state_dict(untrained)
             history.best_epoch = 0
         return history
@@ -102,8 +100,11 @@ class FittedDensity(nn.Module):
         x, context = rows
         source = self.flow.source.log_prob(self.flow.space.project(x.flatten(1)))
         gain = self.flow(context).log_prob(x) - source
-        needed = errors * gain.std() * math.sqrt(len(gain)) if len(gain) > 1 else math.inf
-        return bool(gain.sum() > needed + UNSEEN_LOSS)
+        error = float(gain.std()) * math.sqrt(len(gain)) if len(gain) > 1 else math.inf
+        # In one dimension there is little room to memorise, and the Gaussian misses much.
+        if self.flow.space.dimension == 1:
+            return bool(gain.sum() > max(errors / 2 * error, UNSEEN_LOSS))
+        return bool(gain.sum() > errors * error + UNSEEN_LOSS)
 
     def given(self, context: Tensor | None) -> Any:
         """The flow's distribution over the residuals."""
