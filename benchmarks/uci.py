@@ -19,6 +19,7 @@ import pyroflow as pf
 
 TABLES = "yacht", "energy", "concrete", "kin8nm", "power", "protein"
 MAX_GP_ROWS = 2000
+MIN_TIED_ROWS = 40_000  # protein
 DECAYS = {"weight_decay": [0.01, 0.2]}
 # Each peer is tuned for each table. Ours is not.
 MODELS = {
@@ -57,7 +58,15 @@ def measure(model, x, y, is_test):
     if isinstance(model, pf.FNPRegressor):
         marginal = stats.norm(y[~is_test].mean(), y[~is_test].std()).logpdf(y[is_test]).mean()
         result["lost_by_shuffle"] = lost_by_shuffle(model, x[is_test], y[is_test], marginal)
+        if len(x) > MIN_TIED_ROWS:
+            result["coarse_log_likelihood"] = coarse_log_likelihood(model, x[is_test], y[is_test])
     return result
+
+
+def coarse_log_likelihood(model, x, y, width=0.25):
+    """Of bins far wider than the spacing of tied values, so that no peak on those can pay."""
+    low = np.floor(y / width) * width - 1e-4
+    return np.log((model.cdf(x, low + width) - model.cdf(x, low)) / width).mean()
 
 
 def run(name, table, folder):
