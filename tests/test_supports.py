@@ -90,6 +90,7 @@ def test_trends_groups_and_stray_values_make_no_caps_heaps_or_grids():
         (100 + steps // 10, "from 0, in steps of 1"),
         (5 + steps // 30, "from 0, in steps of 1"),
         (NOISE[:15].repeat(20), "real"),
+        (1e7 * np.exp(NOISE[:300]), "from 0"),
         (np.r_[2.04, counts[1:]], "from 0, in steps of 1"),
         (np.r_[1200, 3000, np.zeros(298)], "from 0, in steps of 1, a mass at 0"),
     ):

@@ -141,7 +141,7 @@ class Codec:
             return centre, scale, heavy, Support()
         check_choice(choice, column.name, "X", values)
         support = infer_support(values, choice, precision=_PRECISION)
-        if support.low - support.floor < _PRECISION * abs(centre) and not support.step:
+        if values.min() - support.floor < 100 * _PRECISION * abs(centre) and not support.step:
             centre = support.floor  # so that float32 keeps the digits of values near it
         if column.dtype == np.uint8:
             support = support._replace(high=min(support.high, 255.0))

@@ -84,7 +84,7 @@ def check_choice(choice: Any, name: Any, role: str, values: np.ndarray) -> None:
 def describe(support: Support) -> str:
     """In words, for ``schema_``."""
     low, high = (
-        end if math.isinf(limit) or support.step else round(end)
+        limit if limit in (0, 1) and not support.step else end
         for end, limit in ((support.low, support.floor), (support.high, support.ceiling))
     )
     if low == high:
