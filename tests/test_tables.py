@@ -261,7 +261,7 @@ def test_codes_that_lost_their_zeros_are_known():
     "dates",
     [
         np.array(["0800-12-25", "1500-01-02", "9000-06-07"], "M8[s]"),
-        np.datetime64("2020-01-01", "ns") + np.array([0, 1, 7]),
+        np.datetime64("2020-01-01", "ns") + np.array([0, 1, 7], "m8[ns]"),
         pd.date_range("2021-03-20", periods=20, tz="Europe/Paris"),
         pd.date_range("2021-10-31", periods=6, freq="h", tz="Europe/Paris"),
         pd.date_range("2021", periods=14, freq="ME"),
