@@ -398,14 +398,15 @@ AWKWARD = {
 }
 # For each of ESTIMATORS in turn: the words of its ValueError, or what holds beside finite scores.
 NO_DENSITY = r"Columns \['string', 'category'\] of X are not numbers"
+REMOTE = r"Column 'y' of y holds 1e\+30 at row 0"
 OUTCOMES = {
     "pandas types": [*[is_finite] * 3, NO_DENSITY, is_finite],
     "constant target": [predicts_y, "y has one class", predicts_y, ignores_y, ignores_y],
     "constant columns": [gives_the_marginal] * 5,
     "duplicates": [*[predicts_y] * 3, is_finite, is_finite],
     "outlier in X": [*[still_follows_y] * 3, scores_it_lowest, scores_it_lowest],
-    "outlier past float32": [*[still_follows_y] * 2, is_finite, *[scores_it_lowest] * 2],
-    "outlier in y": [scores_it_lowest, still_follows_y, scores_it_lowest, ignores_y, ignores_y],
+    "outlier past float32": [*[still_follows_y] * 3, *[scores_it_lowest] * 2],
+    "outlier in y": [REMOTE, still_follows_y, REMOTE, ignores_y, ignores_y],
     "gap in y": ["y contains NaN", "y has a gap .* at row 0", "y contains NaN", *[ignores_y] * 2],
     "short y": [*["y has 29 rows but X has 30"] * 3, ignores_y, ignores_y],
     "one row": [r"1 sample\(s\) .* a minimum of 5"] * 5,

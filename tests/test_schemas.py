@@ -151,3 +151,29 @@ def test_a_flow_is_as_unsure_of_an_unseen_category_or_a_gap_as_they_leave_it():
         np.testing.assert_allclose([mean, std], [draws.mean(0), draws.std(0)], atol=0.1)
         np.testing.assert_allclose(model.cdf(rows, y), (draws <= y).mean(0), atol=0.03)
         assert model.log_prob(rows, y).min() > -4
+
+
+@pytest.mark.parametrize("kind", [pf.FNPRegressor, pf.FlowRegressor])
+def test_targets_go_by_name_even_if_named_like_those_of_an_array(kind):
+    y = pd.DataFrame({"y0": Y, "y1": 5 - 2 * Y + RNG.normal(size=ROWS)})
+    model = fit(kind, CLEAN, y, 1)
+    expected = model.log_prob(CLEAN, y.to_numpy())
+    np.testing.assert_allclose(model.log_prob(CLEAN, y[["y1", "y0"]]), expected)
+    unnamed = fit(kind, CLEAN, y.to_numpy(), 1)
+    np.testing.assert_allclose(unnamed.log_prob(CLEAN, y.set_axis(["b", "a"], axis=1)), expected)
+
+
+@pytest.mark.parametrize("kind", [pf.FNPRegressor, pf.FlowRegressor])
+def test_one_remote_input_leaves_its_column_its_effect(kind):
+    rng = np.random.default_rng(0)
+    x, later = rng.normal(size=(2, 300, 2))
+    y = 2 * x[:, 0] + 0.3 * rng.normal(size=300)
+    x[7, 0] = -1e300
+    assert np.abs(fit(kind, x, y, 60).predict(later) - 2 * later[:, 0]).mean() < 0.25
+
+
+def test_an_outlier_moves_a_flows_mean_no_further_than_it_moves_that_of_the_rows():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 3))
+    y = np.where(np.arange(300) == 7, 99_999, 2 * x[:, 0] + x[:, 1] + 0.3 * rng.normal(size=300))
+    assert np.abs(fit(pf.FlowRegressor, x, y, 100).predict(x)).mean() < y.mean()

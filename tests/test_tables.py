@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pyroflow.tables.outliers import ordinary_range
 from pyroflow.tables.schema import Schema, describe
 
 RNG = np.random.default_rng(0)
@@ -389,3 +390,14 @@ def test_polars_and_arrow_are_read_as_pandas_is_and_written_in_their_own_types(l
     assert filled.schema == other.schema
     np.testing.assert_array_equal(schema.read(filled)[:], np.nan_to_num(matrix[:]))
     assert isinstance(filled, pl.DataFrame | pa.Table)
+
+
+def test_only_a_few_values_past_a_wide_gap_are_remote():
+    rng = np.random.default_rng(0)
+    rare = rng.random((500, 40)) < 0.1
+    ordinary = rng.standard_cauchy(rare.shape), rng.lognormal(0, 5, rare.shape), 1e9 * rare
+    for rows in *ordinary, np.where(rare, 1, 1e-9) * rng.normal(size=rare.shape):
+        assert np.isinf(ordinary_range(rows)).all()
+    rows = np.where(rare, rng.choice([-1e30, 9.97e36], rare.shape), rng.normal(size=rare.shape))
+    low, high = ordinary_range(rows)
+    assert (((rows < low) | (rows > high)) == rare).all()

@@ -249,11 +249,8 @@ def _flow_noise(fitted: Any, count: int, rows: int) -> tuple[Sites, Tensor]:
 
 def _masses(support: Support, values: Tensor) -> Masses:
     surely = support.is_mass(values)
-    possibly, unit = (
-        surely | (support.step > 0) | values.isnan(),
-        support.step.where(support.step > 0, 1),
-    )
-    return Masses(surely.numpy(), possibly.numpy(), unit.numpy())
+    possibly = surely | (support.step > 0) | values.isnan()
+    return Masses(surely.numpy(), possibly.numpy(), support.unit.numpy())
 
 
 def _seed() -> int:

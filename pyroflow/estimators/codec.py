@@ -11,7 +11,7 @@ from pyroflow.inference.gaussian import MAX_ROWS, Tails
 from pyroflow.nn.support import Support
 from pyroflow.nn.table import RowLayout
 from pyroflow.tables.schema import Schema
-from pyroflow.tables.supports import CHOICES, check_choice, infer_support
+from pyroflow.tables.supports import CHOICES, chosen_support
 
 FEW_CELLS = 256
 BIT = Support(step=1.0, low=0.0, high=1.0, spread=0.5)
@@ -47,18 +47,18 @@ class Codec:
             )
         if all(column.kind == "ignore" for column in columns):
             raise ValueError("X holds nothing but gaps and identifiers. Pass some values.")
-        choices = [kinds[c.name] if kinds.get(c.name) in CHOICES else "auto" for c in columns]
         is_bit = numeric & (likelihood == "bernoulli")
         if likelihood == "auto":
             is_bit = numeric & ((matrix == 0) | (matrix == 1) | np.isnan(matrix)).all(0)
-            is_bit &= np.equal(choices, "auto") & (is_bit.all() or not pooled)
+            is_open = np.array([kinds.get(column.name) not in CHOICES for column in columns])
+            is_bit &= is_open & (is_bit.all() or not pooled)
         self.numbers, self.bits = np.flatnonzero(numeric & ~is_bit), np.flatnonzero(is_bit)
         self.labelled = np.flatnonzero(~numeric)
         self.unwatched: list[int] = []  # places in a row that novelty does not look at
         if pooled and len(self.numbers):
-            found = [self._units(_pixels(matrix), "auto", columns[0])] * len(self.numbers)
+            found = [self._units(_pixels(matrix), {}, columns[0])] * len(self.numbers)
         else:
-            found = [self._units(matrix[:, at], choices[at], columns[at]) for at in self.numbers]
+            found = [self._units(matrix[:, at], kinds, columns[at]) for at in self.numbers]
         self.centre, self.scale, self.heavy = (
             torch.tensor([each[:3] for each in found], dtype=torch.float64).view(-1, 3).T.clone()
         )
@@ -127,7 +127,7 @@ class Codec:
         )
         return ((numbers - self.centre) / self.scale).clamp(-_LIMIT, _LIMIT).float()
 
-    def _units(self, values: np.ndarray, choice: str, column: Any) -> tuple[Any, ...]:
+    def _units(self, values: np.ndarray, kinds: Mapping[Any, str], column: Any) -> tuple[Any, ...]:
         """A column's centre and scale, whether its tails are heavy, and its support."""
         if self.likelihood == "counts":
             return 0.0, 1.0, False, Support()
@@ -139,8 +139,7 @@ class Codec:
         centre, scale, heavy = float(tails.centre), float(tails.width), bool(tails.heavy)
         if self.likelihood != "auto":
             return centre, scale, heavy, Support()
-        check_choice(choice, column.name, "X", values)
-        support = infer_support(values, choice, precision=_PRECISION)
+        support = chosen_support("X", column.name, values, kinds, "auto", precision=_PRECISION)
         if values.min() - support.floor < 100 * _PRECISION * abs(centre) and not support.step:
             centre = support.floor  # so that float32 keeps the digits of values near it
         if column.dtype == np.uint8:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyroflow.estimators.base import Estimator
 from pyroflow.estimators.codec import Codec
-from pyroflow.estimators.features import Features
+from pyroflow.estimators.features import FEW_CATEGORIES, Features
 from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations, check_matching
 from pyroflow.rows import blocks, map_rows, take_rows
@@ -19,7 +19,6 @@ from pyroflow.tables.frames import as_pandas
 from pyroflow.tables.schema import Matrix, Schema
 
 BLOCK_ENTRIES = 2**22
-MOST_CATEGORIES = 63  # of a covariate
 
 
 class _Given(NamedTuple):
@@ -53,7 +52,7 @@ class ConvertsRows(Estimator):
             table, is_named = _covariate_table(covariates)
             schema, given = Schema.infer("covariates", table, self._kinds())
             self.schemas_["covariates"] = schema._replace(library="pandas" if is_named else "numpy")
-            self.covariates_ = Features(schema, given, scaled=True, most_categories=MOST_CATEGORIES)
+            self.covariates_ = Features(schema, given, scaled=True, most_categories=FEW_CATEGORIES)
         self._check_kinds()
         self.exposure_unit_ = None if exposure is None else np.median(_exposures(exposure))
         return matrix

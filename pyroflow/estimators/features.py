@@ -10,11 +10,13 @@ from torch import Tensor
 from pyroflow.inference.gaussian import MAX_ROWS, Tails
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.rows import blocks, collect
+from pyroflow.tables.outliers import ordinary_range
 from pyroflow.tables.schema import Matrix, Schema
 
 BLOCK_ENTRIES = 2**22
 MAX_HELD_ENTRIES = 2**26  # past this, training converts each batch as it needs it
 DONORS = 16
+FEW_CATEGORIES = 63  # of a column, for a model with a dense layer or a Gaussian over all features
 HALF_TRUSTED = 10  # training rows with a gap, or with rare categories, in one column
 USUAL_UNSEEN_RATE = 0.01  # where new categories come this often, one is half as strange
 _LEVELS = (np.arange(DONORS) + 0.5) / DONORS
@@ -149,6 +151,10 @@ class Features(Inputs):
             [(numeric[at].low, numeric[at].high) for at in self.values], (-1, 2)
         ).T
         self.fills = np.ma.median(np.ma.masked_invalid(sample[:, self.values]), 0).filled(low)
+        given = sample[:, self.values]
+        filled = np.where(np.isnan(given), self.fills, given)
+        self.limits = ordinary_range(np.vstack([filled, low, high]))
+        low, high = np.clip([low, high], *self.limits)
         self.scaling, self.continuous = None, []
         if scaled:
             values = self._expanded(sample)[:, : len(self.values)]
@@ -200,7 +206,7 @@ class Features(Inputs):
             (len(rows), len(self.sources) - len(self.scaling.linear if self.scaling else ()))
         )
         numbers = rows if count == rows.shape[1] else rows[:, self.values]
-        x[:, :count] = np.where(np.isnan(numbers), self.fills, numbers)
+        x[:, :count] = np.where(np.isnan(numbers), self.fills, numbers).clip(*self.limits)
         x[:, count : count + flags] = np.isnan(rows[:, self.flags])
         for at, hot in self.categories.items():
             slots = hot.slots[_states(rows[:, at])]

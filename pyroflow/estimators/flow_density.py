@@ -16,7 +16,7 @@ from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold
 from pyroflow.tables.frames import as_pandas
 from pyroflow.tables.schema import Matrix
-from pyroflow.tables.supports import CHOICES, check_choice, infer_support
+from pyroflow.tables.supports import chosen_support
 
 
 class FlowDensity(DensityMixin, FlowEstimator):
@@ -94,7 +94,7 @@ class FlowDensity(DensityMixin, FlowEstimator):
         ``random_state`` defaults to the estimator's.
         """
         check_is_fitted(self)
-        draws = self._values(self._noise(n_samples, (), random_state))
+        draws = self._values(self._noise(n_samples, (), self._seed(random_state)))
         if self.manifold is not None:
             return draws.reshape(n_samples, *self.manifold.shape).numpy()
         schema = self.schemas_["X"]
@@ -117,12 +117,10 @@ class FlowDensity(DensityMixin, FlowEstimator):
         used = [at for at, c in enumerate(schema.columns) if c.why_ignored in ("", "empty")]
         check_array(values[:, used], input_name="X")
         for at in used:
-            name = schema.columns[at].name
-            choice = given if (given := self._kinds().get(name)) in CHOICES else self.target
-            check_choice(choice, name, "X", values[:, at])
             others = [values[:, other] for other in used if other != at]
-            context = Matrix(others) if others else None
-            found[at] = infer_support(values[:, at], choice if self._is_flat else "real", context)
+            name, context = schema.columns[at].name, Matrix(others) if others else None
+            choices = (self._kinds(), self.target) if self._is_flat else ({}, "real")
+            found[at] = chosen_support("X", name, values[:, at], *choices, context=context)
         self.schemas_["X"] = schema = schema.with_supports(found)
         self.support_ = schema.support
 

@@ -40,10 +40,10 @@ class FlowEstimator(Estimator):
         )
         self.density_ = density.eval()
 
-    def _noise(self, n_samples: int, rows: tuple[int, ...], random_state: Any) -> Tensor:
+    def _noise(self, n_samples: int, rows: tuple[int, ...], seed: int) -> Tensor:
         flow = self.density_.flow
         shape = check_size("n_samples", n_samples, math.prod(rows) * flow.space.size), *rows
-        generator = torch.Generator().manual_seed(self._seed(random_state))
+        generator = torch.Generator().manual_seed(seed)
         noise = flow.space.noise(shape, dtype=flow.units.loc.dtype, generator=generator)
         return noise.view(shape + flow.space.shape)
 

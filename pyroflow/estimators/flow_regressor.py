@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyroflow.checks import check_size
 from pyroflow.estimators.base import fit_method
-from pyroflow.estimators.features import DONORS, Batch, Features
+from pyroflow.estimators.features import DONORS, FEW_CATEGORIES, Batch, Features
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.targets import Regressor
 from pyroflow.inference import cells
@@ -20,7 +20,7 @@ from pyroflow.tables.schema import Matrix
 BLOCK_DRAWS = 2**16
 MOMENT_DRAWS = 128
 QUANTILE_DRAWS = 512
-MOST_CATEGORIES = 63  # of a column; the Gaussian takes all the features at once
+MOST_RANGES = 2  # of the training targets: how far from its median a draw counts in a mean
 
 
 class FlowRegressor(Regressor, FlowEstimator):
@@ -71,7 +71,7 @@ class FlowRegressor(Regressor, FlowEstimator):
         """Fit to ``X`` and ``y``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
         self._check_supervised(y, X_val, y_val)
         matrix, schema = self._learn_table(X), self.schemas_["X"]
-        self.inputs_ = Features(schema, matrix, scaled=False, most_categories=MOST_CATEGORIES)
+        self.inputs_ = Features(schema, matrix, scaled=False, most_categories=FEW_CATEGORIES)
         y, held_out = self._learn_targets(y, matrix), None
         self._check_kinds()
         if X_val is not None:
@@ -96,7 +96,7 @@ class FlowRegressor(Regressor, FlowEstimator):
 
         def moments(latents: Tensor, _: Batch) -> tuple[Tensor, Tensor]:
             shares = weights.repeat_interleave(len(latents) // len(noise), 0)[..., None]
-            return self.support_.moments(latents, shares / shares.sum())
+            return self.support_.moments(self._winsorised(latents), shares / shares.sum())
 
         mean, variance = map(self._shaped, self._over_draws(matrix, noise, moments))
         return (mean, variance**0.5) if return_std else mean
@@ -104,8 +104,18 @@ class FlowRegressor(Regressor, FlowEstimator):
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Draws ``(n_samples, rows[, targets])``. ``random_state`` defaults to the estimator's."""
         matrix, seed = self._read(X), self._seed(random_state)
-        noise = self._noise(n_samples, (len(matrix),), random_state)
+        noise = self._noise(n_samples, (len(matrix),), seed)
         return self._draws(matrix, noise, np.random.default_rng(seed))
+
+    def _winsorised(self, latents: Tensor) -> Tensor:
+        """No row has shaped the far tail, which after an outlier would swamp the mean."""
+        columns, support = self.schemas_["y"].columns, self.support_
+        low, high = latents.new_tensor([[c.low, c.high] for c in columns]).T
+        median = support.unrounded(latents.median(0).values)
+        reach = MOST_RANGES * (high.maximum(median) - low.minimum(median))
+        reach = reach.where(high > low, math.inf)
+        least, most = support.cells(median - reach).lower, support.cells(median + reach).upper
+        return latents.clamp(least, most)
 
     def _draws(self, matrix: Matrix, noise: Tensor, generator: np.random.Generator) -> np.ndarray:
         """The values that ``noise`` leads to, each from a random completion of its row."""
@@ -130,13 +140,8 @@ class FlowRegressor(Regressor, FlowEstimator):
                 latents = self._decode(torch.special.ndtri(levels).view(-1, 1, 1), batch.x)
             else:
                 noise = self._even_noise(max(QUANTILE_DRAWS, round(10 / rarest)))
-                latents = torch.cat(
-                    [
-                        self._latents_of(part, noise).quantile(levels, 0)
-                        for part in _parts(batch, noise)
-                    ],
-                    1,
-                )
+                parts = (self._latents_of(part, noise) for part in _parts(batch, noise))
+                latents = torch.cat([part.quantile(levels, 0) for part in parts], 1)
             return [self.support_.observe(latents).transpose(0, 1)]
 
         rarest = float(levels.minimum(1 - levels).min())

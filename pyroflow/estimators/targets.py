@@ -12,8 +12,10 @@ from torch import Tensor
 from pyroflow.checks import check_size
 from pyroflow.estimators.base import Estimator, check_level, check_rows, target_table
 from pyroflow.nn.support import Support
+from pyroflow.tables.frames import library_of
+from pyroflow.tables.outliers import ordinary_range
 from pyroflow.tables.schema import Schema
-from pyroflow.tables.supports import CHOICES, check_choice, infer_support
+from pyroflow.tables.supports import chosen_support
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -76,14 +78,14 @@ class Regressor(RegressorMixin, Estimator):
         table, self.target_shape_ = target_table(y)
         kinds = dict.fromkeys(table.columns, "number") | {**self._kinds()}
         schema, read = Schema.infer("y", table, kinds)
-        self.schemas_ = self.schemas_ | {"y": schema}
-        values, found = _whole(read[:], len(matrix)), {}
-        for place, (name, choice) in enumerate(self._choices(schema.names).items()):
-            choice = kinds[name] if kinds[name] in CHOICES else choice
-            check_choice(choice, name, "y", values[:, place])
-            found[place] = infer_support(values[:, place], choice, matrix)
-        self.schemas_["y"] = schema = schema.with_supports(found)
-        self.support_ = schema.support
+        _check_ordinary(schema, values := _whole(read[:], len(matrix)))
+        found = {
+            at: chosen_support("y", name, values[:, at], kinds, target, context=matrix)
+            for at, (name, target) in enumerate(self._choices(schema.names).items())
+        }
+        library = library_of(y) if self.target_shape_ else "numpy"
+        schema = schema.with_supports(found)._replace(library=library)
+        self.schemas_, self.support_ = self.schemas_ | {"y": schema}, schema.support
         return torch.tensor(values)
 
     def _choices(self, names: list[Any]) -> dict[Any, Any]:
@@ -101,18 +103,13 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError(
                 f"y has shape {(len(table), *shape)}. Pass rows of shape {self.target_shape_}."
             )
-        if not (hasattr(y, "columns") and self._has_named_y):
+        if not hasattr(y, "columns"):
             table = table.set_axis(schema.names, axis=1)
         return torch.tensor(_whole(schema.read(table)[:], rows or len(table)))
 
     def _scored_targets(self, y: Any, rows: int) -> Tensor:
         self.schemas_["y"].report_outside(values := self._targets(y, rows))
         return values
-
-    @property
-    def _has_named_y(self) -> bool:
-        names = self.schemas_["y"].names
-        return bool(self.target_shape_) and names != [f"y{k}" for k in range(len(names))]
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(values.shape[:-1] + self.target_shape_)
@@ -130,3 +127,14 @@ def _whole(y: np.ndarray, rows: int) -> np.ndarray:
             f"y contains NaN, or a gap marker, at row {gaps.argmax()}. Drop such rows."
         )
     return y
+
+
+def _check_ordinary(schema: Schema, y: np.ndarray) -> None:
+    """Such a value would set the mean alone, and leave float32 no digits for the rest."""
+    low, high = ordinary_range(y)
+    if (remote := (y < low) | (y > high)).any():
+        row, place = np.argwhere(remote)[0]
+        raise ValueError(
+            f"Column {schema.names[place]!r} of y holds {y[row, place]:g} at row {row}, far beyond "
+            "all the rest. If that stands for a gap, drop such rows; if not, fit a logarithm of y."
+        )

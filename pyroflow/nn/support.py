@@ -107,7 +107,7 @@ class Support(NamedTuple):
         return (y if at_atom is None else y.where(~at_atom, self.atom)).clamp(self.low, self.high)
 
     def on_grid(self, y: Tensor) -> Tensor:
-        step = self._unit
+        step = self.unit
         snapped = self.anchor + ((y - self.anchor) / step).round() * step
         per_unit = (1000 / step).round()  # dividing by it gives 6.3, and not 6.300000000000001
         tidy = (snapped * per_unit).round() / per_unit
@@ -123,11 +123,11 @@ class Support(NamedTuple):
             half = self.atom_width / 2 * (at_atom & (self.step == 0))
             lower, upper = lower - half, upper + half
         lower, upper = lower.masked_fill(at_low, -math.inf), upper.masked_fill(at_high, math.inf)
-        return Cells(lower, upper, self._latent(y), self._log_slope(y), self._unit.log())
+        return Cells(lower, upper, self._latent(y), self._log_slope(y), self.unit.log())
 
     def threshold(self, y: Tensor) -> Tensor:
         """The greatest latent that gives a value of at most ``y``."""
-        below = self.anchor + ((y - self.anchor) / self._unit + 1e-6).floor() * self._unit
+        below = self.anchor + ((y - self.anchor) / self.unit + 1e-6).floor() * self.unit
         y = self.on_grid(below).where((self.step > 0) & (y >= self.low), y)
         return self.cells(y).upper.masked_fill(y < self.low, -math.inf)
 
@@ -167,8 +167,8 @@ class Support(NamedTuple):
         if spacing is None:
             y = self.on_grid(y)
         elif (self.step > 1e-3 * self.spread).any():
-            place = (y - self.anchor) / self._unit
-            fraction, reach = place - place.floor(), (spacing / self._unit).clamp(max=1)
+            place = (y - self.anchor) / self.unit
+            fraction, reach = place - place.floor(), (spacing / self.unit).clamp(max=1)
             up = ((fraction - 0.5) / reach + 0.5).clamp(0, 1)
             y, within = y + (up - fraction) * self.step, up * (1 - up) * self.step.square()
         mean = (weights * y).sum(0).clamp(self.low, self.high)
@@ -191,7 +191,7 @@ class Support(NamedTuple):
 
     def log_outside(self, y: Tensor) -> Tensor:
         """:meth:`log_penalty`, with the nearest value's probability spread out into a density."""
-        stretch = (self.spread.maximum(self.step) / self._unit).log()
+        stretch = (self.spread.maximum(self.step) / self.unit).log()
         return self.log_penalty(y) - stretch * (self._miss(y) > 0)
 
     def _miss(self, y: Tensor) -> Tensor:
@@ -236,5 +236,6 @@ class Support(NamedTuple):
         return self.floor, self.ceiling
 
     @property
-    def _unit(self) -> Tensor:
+    def unit(self) -> Tensor:
+        """What a cell's probability is divided by."""
         return self.step.where(self.step > 0, 1)

@@ -101,9 +101,10 @@ def estimator_state(cls: type, state: dict[str, Any]) -> dict[str, Any]:
         schemas["y"] = Schema("y", [Column("y", "category", spelling=spelling)], "pandas")
     elif "target_shape_" in state:
         shape = state["target_shape_"]
-        targets = state.pop("target_names_") or [f"y{k}" for k in range(int(np.prod(shape)))]
+        given = state.pop("target_names_")
+        targets = given or [f"y{k}" for k in range(int(np.prod(shape)))]
         columns = [Column(name, support=Support()) for name in (targets if shape else ["y"])]
-        schemas["y"] = Schema("y", columns, "pandas")
+        schemas["y"] = Schema("y", columns, "pandas" if given and shape else "numpy")
         state["support_"] = schemas["y"].support
     state.pop("layout_", None)
     return state | {"schemas_": schemas}
@@ -163,6 +164,7 @@ def _table(
     features.flags = features.sources[len(values) : (keep < len(numeric) + flagged.sum()).sum()]
     features.categories = {at: each._replace(slots=place[each.slots]) for at, each in hot.items()}
     features.gap_trust, features.constants, features.size = gap_trust, {}, len(sources)
+    features.limits = np.array(-np.inf), np.array(np.inf)
     features.scaled, features.scaling, features.continuous = False, None, []
     features.shape, features.donors = (len(keep),), torch.empty(0)
     for at in {*range(len(names))} - {*features.sources}:

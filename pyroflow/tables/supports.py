@@ -1,6 +1,7 @@
 """The support of a column of numbers, read off its training values."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -69,8 +70,11 @@ def infer_support(
     return _softened(support, regression)
 
 
-def check_choice(choice: Any, name: Any, role: str, values: np.ndarray) -> None:
-    """Refuse an unknown ``choice``, or one that the training values contradict."""
+def chosen_support(
+    role: str, name: Any, values: np.ndarray, kinds: Mapping[Any, str], target: Any, **options: Any
+) -> Support:
+    """As ``kinds`` says for this column, or else ``target``, unless the values contradict that."""
+    choice = kinds[name] if kinds.get(name) in CHOICES else target
     if not isinstance(choice, str) or choice not in ("auto", *CHOICES):
         raise ValueError(f"target is {choice!r}. Pass one of {('auto', *CHOICES)}.")
     wrong = (values < 0) | (values % 1 > 0) & (choice == "count")
@@ -79,6 +83,7 @@ def check_choice(choice: Any, name: Any, role: str, values: np.ndarray) -> None:
             f"Column {name!r} of {role} holds {values[wrong][0]:g}, which {choice!r} rules out. "
             'Correct it, or use "auto".'
         )
+    return infer_support(values, choice, **options)
 
 
 def describe(support: Support) -> str:
