@@ -17,8 +17,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import pyroflow as pf
-from pyroflow.inference import autoencoding
 from pyroflow.processes.observations import Observations
+from pyroflow.recipes import autoencoding
 
 CASES = "mnist", "fashion", "flow_prior", "left_out", "graph", "flow_step"
 TABLE_CASES = "flow_decoder", "two_latents"

@@ -12,8 +12,8 @@ from sklearn.tree import DecisionTreeRegressor
 from torch import distributions as dist
 from torch import nn
 
-from pyroflow.inference.density import validation_size
 from pyroflow.nn.members import MemberLinear, PeriodicMLP
+from pyroflow.recipes.density import validation_size
 
 MEMBERS = 5
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import pyroflow as pf
-from pyroflow.inference.autoencoding import LEARNING_RATE, WARMUP, binarised, kl_weight
 from pyroflow.processes.distributions import DiagonalNormal
 from pyroflow.processes.graphs import pairwise_normal_log_prob
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.posterior import proposal_log_prob, proposal_noise
+from pyroflow.recipes.autoencoding import LEARNING_RATE, WARMUP, binarised, kl_weight
 
 BATCH_SIZE = 256
 PSEUDO_INPUTS = 128

@@ -17,7 +17,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch.distributions import constraints
 
 import pyroflow as pf
-from pyroflow import archive
+from pyroflow.core import archive
 
 SAVED = Path(__file__).parent / "saved"
 STEPS = np.arange(40.0)

@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pyroflow as pf
 from pyroflow.estimators import features
-from pyroflow.inference import defaults
+from pyroflow.recipes import ensemble
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(160, 3))
@@ -24,7 +24,7 @@ REPEATED = "A repeated row can be held out while its copy is trained on; a weigh
 @pytest.fixture(autouse=True)
 def _short_calibration(monkeypatch):
     monkeypatch.setattr("pyroflow.processes.residual.calibration._STEPS", 5)
-    monkeypatch.setattr(defaults, "FOLD_STEPS", 0)
+    monkeypatch.setattr(ensemble, "FOLD_STEPS", 0)
 
 
 def fitted(X=X, y=Y, steps=10, kind=pf.FNPRegressor, **options):
@@ -35,7 +35,7 @@ def fitted(X=X, y=Y, steps=10, kind=pf.FNPRegressor, **options):
 def clean():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pyroflow.processes.residual.calibration._STEPS", 5)
-        patch.setattr(defaults, "FOLD_STEPS", 0)
+        patch.setattr(ensemble, "FOLD_STEPS", 0)
         return np.array(fitted().predict(X, return_std=True))
 
 

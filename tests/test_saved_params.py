@@ -19,7 +19,7 @@ from torch import nn
 from torch.distributions import constraints, transform_to
 
 import pyroflow as pf
-from pyroflow import archive
+from pyroflow.core import archive
 
 X = torch.zeros(6)
 STORE = pyro.get_param_store()

@@ -34,7 +34,7 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 
 import pyroflow as pf
-from pyroflow import archive
+from pyroflow.core import archive
 from pyroflow.saving import classes
 
 MODEL = "model of pf.save"

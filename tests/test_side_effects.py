@@ -16,7 +16,7 @@ from kinds import LABELS, NUMBERS, POINTS, TABLE
 from sklearn.exceptions import NotFittedError
 
 import pyroflow as pf
-from pyroflow.modes import forked
+from pyroflow.core.modes import forked
 from pyroflow.training.weights import Weights
 
 ESTIMATORS = pf.FNPRegressor, pf.FNPClassifier, pf.FlowRegressor, pf.FlowDensity, pf.FPAutoencoder

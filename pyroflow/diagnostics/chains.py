@@ -11,14 +11,14 @@ import torch
 from pyro.distributions import Delta
 from pyro.infer import MCMC, config_enumerate
 
-from pyroflow.inference.likelihood import predictor
-from pyroflow.inference.predictive import Sampler, Sites
-from pyroflow.inference.readings import Site
-from pyroflow.rows import Rows, row_counts
-from pyroflow.training.heldout import HeldOut
-from pyroflow.training.layout import Layout, quietly
-from pyroflow.training.programs import arguments
-from pyroflow.training.sites import has_data
+from pyroflow.core.rows import Rows, row_counts
+from pyroflow.programs.heldout import HeldOut
+from pyroflow.programs.layout import Layout, quietly
+from pyroflow.programs.likelihood import predictor
+from pyroflow.programs.predictive import Sampler, Sites
+from pyroflow.programs.program import arguments
+from pyroflow.programs.readings import Site
+from pyroflow.programs.sites import has_data
 
 
 class ChainProgram:

@@ -12,10 +12,10 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from pyroflow.core.modes import forked
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.solver import Solver, SolverError
 from pyroflow.inference.importance import pareto_k, pareto_k_limit
-from pyroflow.modes import forked
 from pyroflow.processes.process import Connectivity
 
 LEVELS = 0.5, 0.8, 0.9, 0.95

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import xarray
 
+from pyroflow.core.modes import TURN
 from pyroflow.diagnostics.arviz_versions import container
 from pyroflow.diagnostics.subject import Subject
 from pyroflow.diagnostics.subjects import subject_of
-from pyroflow.inference.predictive import Sites
-from pyroflow.inference.readings import ROW, Site
-from pyroflow.modes import TURN
+from pyroflow.programs.predictive import Sites
+from pyroflow.programs.readings import ROW, Site
 
 GROUPS = {
     "posterior",

@@ -9,12 +9,12 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from pyroflow.core.modes import forked
 from pyroflow.diagnostics.panels import one_axes, row_of_axes
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.flow import Flow
 from pyroflow.geometry.compact import Sphere, Torus
 from pyroflow.geometry.manifold import Euclidean
-from pyroflow.modes import forked
 
 _STEP = 0.02
 

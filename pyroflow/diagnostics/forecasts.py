@@ -9,8 +9,8 @@ import numpy as np
 
 from pyroflow.diagnostics import checks, panels
 from pyroflow.diagnostics.checks import Check
-from pyroflow.inference.predictive import Sites
-from pyroflow.inference.readings import ROW, Site
+from pyroflow.programs.predictive import Sites
+from pyroflow.programs.readings import ROW, Site
 
 MIN_ROWS = 20
 MAX_STEPS_APART = 8  # more sites than this, named alike, are checked as the columns of one

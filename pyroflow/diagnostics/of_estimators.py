@@ -11,6 +11,8 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from torch import Tensor
 
+from pyroflow.core.modes import predicting
+from pyroflow.core.rows import row_keys, take_rows
 from pyroflow.diagnostics.subject import (
     WEIGHED_ROWS,
     Masses,
@@ -21,13 +23,11 @@ from pyroflow.diagnostics.subject import (
 )
 from pyroflow.estimators.base import check_rows
 from pyroflow.flows.distribution import FlowDistribution
-from pyroflow.inference.predictive import Sites, check_entries
-from pyroflow.inference.readings import ROW, Site, is_angle
-from pyroflow.modes import predicting
 from pyroflow.nn.support import Support
 from pyroflow.processes.process import Connectivity
 from pyroflow.processes.residual.forecast import Forecast
-from pyroflow.rows import row_keys, take_rows
+from pyroflow.programs.predictive import Sites, check_entries
+from pyroflow.programs.readings import ROW, Site, is_angle
 from pyroflow.tables.frames import as_pandas, take
 
 

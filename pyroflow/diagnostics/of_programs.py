@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pyroflow.core.rows import Rows, map_rows, take_rows
 from pyroflow.diagnostics.chains import ChainProgram, own_groups
 from pyroflow.diagnostics.subject import (
     WEIGHED_ROWS,
@@ -23,19 +24,18 @@ from pyroflow.diagnostics.subject import (
 )
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost
-from pyroflow.inference.likelihood import predictor
-from pyroflow.inference.predictive import Sampler, Sites
 from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.process import Connectivity, ReferenceProcess
 from pyroflow.processes.residual.program import ResidualFNP
 from pyroflow.processes.residual.student import StudentMixture
-from pyroflow.rows import Rows, map_rows, take_rows
-from pyroflow.training.autoguides import with_training_plates
-from pyroflow.training.feeding import Batches
-from pyroflow.training.heldout import BLOCK_ROWS
-from pyroflow.training.programs import Program, arguments
-from pyroflow.training.sites import has_data
+from pyroflow.programs.autoguides import with_training_plates
+from pyroflow.programs.feeding import Batches
+from pyroflow.programs.heldout import BLOCK_ROWS
+from pyroflow.programs.likelihood import predictor
+from pyroflow.programs.predictive import Sampler, Sites
+from pyroflow.programs.program import Program, arguments
+from pyroflow.programs.sites import has_data
 
 
 class ProgramSubject(Subject):

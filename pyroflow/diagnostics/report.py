@@ -14,7 +14,8 @@ from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
 from sklearn.base import BaseEstimator
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
+from pyroflow.core.modes import forked
 from pyroflow.diagnostics import checks, panels
 from pyroflow.diagnostics.arviz_versions import dataset
 from pyroflow.diagnostics.checks import Check
@@ -22,8 +23,7 @@ from pyroflow.diagnostics.export import as_arviz
 from pyroflow.diagnostics.forecasts import MIN_ROWS, check_forecasts
 from pyroflow.diagnostics.subject import Masses
 from pyroflow.diagnostics.subjects import scored_subject
-from pyroflow.inference.likelihood import warn_if_rising
-from pyroflow.modes import forked
+from pyroflow.programs.likelihood import warn_if_rising
 
 CHECKED_ROWS = 1000
 CHECKED_ENTRIES = 2**24

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
+from pyroflow.core.modes import fitting
 from pyroflow.diagnostics import checks, panels
 from pyroflow.diagnostics.report import Report
 from pyroflow.inference.amortized import AmortizedGuide
-from pyroflow.modes import fitting
 
 MAX_PANELS = 4
 _ADVICE = (

@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyroflow.core.rows import Rows, mostly_distinct, named_tensors, row_keys
 from pyroflow.flows.distribution import FlowDistribution
-from pyroflow.inference.predictive import Sites
-from pyroflow.inference.readings import ROW
 from pyroflow.processes.process import Connectivity
-from pyroflow.rows import Rows, mostly_distinct, named_tensors, row_keys
+from pyroflow.programs.predictive import Sites
+from pyroflow.programs.readings import ROW
 
 WEIGHED_ROWS = 100
 

@@ -11,7 +11,7 @@ from pyroflow.diagnostics import of_estimators, of_programs
 from pyroflow.diagnostics.subject import Subject
 from pyroflow.estimators import FlowDensity, FlowRegressor, FPAutoencoder
 from pyroflow.estimators.fnp_estimator import FNPEstimator
-from pyroflow.training.programs import Program
+from pyroflow.programs.program import Program
 
 _OF_ESTIMATORS = {
     FNPEstimator: of_estimators.FNPSubject,

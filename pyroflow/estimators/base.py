@@ -14,10 +14,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import nn
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
+from pyroflow.core.modes import fitting, forked
+from pyroflow.core.module import keep_out_of_store, without_store
 from pyroflow.estimators import validation
-from pyroflow.modes import fitting, forked
-from pyroflow.module import keep_out_of_store, without_store
 from pyroflow.tables.frames import as_frame, as_pandas, library_of
 from pyroflow.tables.schema import Matrix, Schema, check_kinds, check_names, describe
 from pyroflow.training.ranks import alone

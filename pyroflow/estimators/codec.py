@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyroflow.inference.gaussian import MAX_ROWS, Tails
 from pyroflow.nn.support import Support
 from pyroflow.nn.table import RowLayout
+from pyroflow.recipes.gaussian import MAX_ROWS, Tails
 from pyroflow.tables.schema import Schema
 from pyroflow.tables.supports import CHOICES, chosen_support
 

@@ -9,12 +9,12 @@ import torch
 from sklearn.utils.validation import check_array
 from torch import Tensor
 
+from pyroflow.core.rows import blocks, map_rows, take_rows
 from pyroflow.estimators.base import Estimator
 from pyroflow.estimators.codec import Codec
 from pyroflow.estimators.features import FEW_CATEGORIES, Features
 from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations, check_matching
-from pyroflow.rows import blocks, map_rows, take_rows
 from pyroflow.tables.frames import as_pandas
 from pyroflow.tables.schema import Matrix, Schema
 

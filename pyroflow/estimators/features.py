@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyroflow.inference.gaussian import MAX_ROWS, Tails
+from pyroflow.core.rows import blocks, collect
 from pyroflow.nn.standardizer import Standardizer
-from pyroflow.rows import blocks, collect
+from pyroflow.recipes.gaussian import MAX_ROWS, Tails
 from pyroflow.tables.outliers import ordinary_range
 from pyroflow.tables.schema import Matrix, Schema
 

@@ -9,7 +9,7 @@ from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
-from pyroflow.checks import check_trailing
+from pyroflow.core.checks import check_trailing
 from pyroflow.estimators.base import fit_method
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.flows.sources import check_points

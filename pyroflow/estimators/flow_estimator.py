@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_size
+from pyroflow.core.checks import check_size
+from pyroflow.core.rows import take_rows
 from pyroflow.estimators.base import Estimator
 from pyroflow.estimators.splits import split_rows
 from pyroflow.geometry.manifold import Manifold
-from pyroflow.inference import cells
-from pyroflow.inference.density import FittedDensity
 from pyroflow.nn.support import Support
-from pyroflow.rows import take_rows
+from pyroflow.recipes import cells
+from pyroflow.recipes.density import FittedDensity
 
 
 class FlowEstimator(Estimator):

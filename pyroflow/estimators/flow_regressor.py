@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_size
+from pyroflow.core.checks import check_size
+from pyroflow.core.rows import blocks
 from pyroflow.estimators.base import fit_method
 from pyroflow.estimators.features import DONORS, FEW_CATEGORIES, Batch, Features
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.targets import Regressor
-from pyroflow.inference import cells
-from pyroflow.rows import blocks
+from pyroflow.recipes import cells
 from pyroflow.tables.schema import Matrix
 
 BLOCK_DRAWS = 2**16

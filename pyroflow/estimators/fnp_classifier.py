@@ -10,7 +10,7 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
-from pyroflow.checks import check_size
+from pyroflow.core.checks import check_size
 from pyroflow.estimators.base import check_level, check_rows
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.processes.residual.uncertainty import Uncertainty, split_entropy

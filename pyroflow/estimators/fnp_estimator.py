@@ -10,15 +10,15 @@ import torch
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor, nn
 
+from pyroflow.core.modes import forked
+from pyroflow.core.rows import row_keys
 from pyroflow.estimators import splits
 from pyroflow.estimators.base import MIN_ROWS, Estimator, check_rows, fit_method
 from pyroflow.estimators.features import Batch, Converted, Features, Images, Inputs
-from pyroflow.inference import defaults
-from pyroflow.inference.defaults import Examples, Plan, Split
-from pyroflow.modes import forked
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.processes.residual.program import ResidualFNP
-from pyroflow.rows import row_keys
+from pyroflow.recipes import ensemble
+from pyroflow.recipes.ensemble import Examples, Plan, Split
 from pyroflow.tables.frames import as_pandas, library_of, take
 from pyroflow.tables.schema import Matrix
 
@@ -203,7 +203,7 @@ class FNPEstimator(Estimator):
                 units = splits.copies(keys, row_keys(y - y.median(0).values))
             else:
                 units = torch.tensor(pd.factorize(np.asarray(groups).astype(str))[0])
-            count = splits.FOLDS if len(rows) <= defaults.MAX_FOLD_ROWS else 1
+            count = splits.FOLDS if len(rows) <= ensemble.MAX_FOLD_ROWS else 1
             if not (folds := splits.make_folds(units, labels, groups is not None, count)):
                 raise ValueError(
                     f"None of the {len(rows)} rows can be held out and leave two rows, and every "
@@ -228,8 +228,8 @@ class FNPEstimator(Estimator):
             starts = self.start_.programs[: len(folds)]
         else:
             classes = len(getattr(self, "classes_", ())) or None
-            starts = [defaults.build(kept, classes, self.inputs_.continuous)] * len(folds)
-        fitted = defaults.train(starts, data, folds, given, plan)
+            starts = [ensemble.build(kept, classes, self.inputs_.continuous)] * len(folds)
+        fitted = ensemble.train(starts, data, folds, given, plan)
         self.history_, self.references_ = fitted.history, fitted.references.numpy()
         self.start_ = _Start(fitted.runs, keys[: len(fitted.runs)])
         self.validation_novelty_ = fitted.held_out_novelty.sort().values.double().numpy()

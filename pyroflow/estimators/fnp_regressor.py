@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_size
+from pyroflow.core.checks import check_size
 from pyroflow.estimators.features import DONORS, Batch
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.estimators.targets import Regressor
-from pyroflow.inference import defaults
-from pyroflow.inference.defaults import Examples
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.processes.residual.observed import ObservedOutcome
 from pyroflow.processes.residual.uncertainty import WAVES, Functions, Uncertainty, split_variance
+from pyroflow.recipes import ensemble
+from pyroflow.recipes.ensemble import Examples
 from pyroflow.tables.schema import Matrix
 from pyroflow.tables.supports import describe
 
@@ -151,6 +151,6 @@ class FNPRegressor(FNPEstimator, Regressor):
     def _for_training(self, data: Examples, like: Examples) -> Examples:
         if data is not like:
             self.schemas_["y"].report_outside(data.y)
-        latents = defaults.latents(data.y, like.y, self.support_).numpy()
+        latents = ensemble.latents(data.y, like.y, self.support_).numpy()
         standard = (latents - self.target_loc_) / self.target_scale_
         return data._replace(y=torch.tensor(standard, dtype=torch.get_default_dtype()))

@@ -8,8 +8,8 @@ from sklearn.model_selection import GroupShuffleSplit
 from sklearn.utils import check_consistent_length
 from torch import Tensor
 
-from pyroflow.inference.defaults import Split
-from pyroflow.inference.density import validation_size
+from pyroflow.recipes.density import validation_size
+from pyroflow.recipes.ensemble import Split
 
 FOLDS = 5
 

@@ -9,7 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pyroflow.checks import check_size
+from pyroflow.core.checks import check_size
 from pyroflow.estimators.base import Estimator, check_level, check_rows, target_table
 from pyroflow.nn.support import Support
 from pyroflow.tables.frames import library_of

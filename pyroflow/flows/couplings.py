@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 
 
 @dataclass(frozen=True)

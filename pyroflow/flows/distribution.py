@@ -12,14 +12,14 @@ from pyro.distributions.util import broadcast_shape
 from pyro.ops.provenance import get_provenance, track_provenance
 from torch import Tensor
 
-from pyroflow.checks import check_size, check_trailing, checks_values
+from pyroflow.core.checks import check_size, check_trailing, checks_values
+from pyroflow.core.modes import evaluating, is_predicting
+from pyroflow.core.rows import blocks, collect
 from pyroflow.flows import bound
 from pyroflow.flows.guards import refuse_importance_weighting
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean
 from pyroflow.geometry.support import OnManifold
-from pyroflow.modes import evaluating, is_predicting
-from pyroflow.rows import blocks, collect
 
 if TYPE_CHECKING:
     from pyroflow.flows.flow import Flow

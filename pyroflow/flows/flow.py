@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.distributions import ComposeTransform, Distribution, biject_to, constraints
 from torch.distributions.constraints import Constraint
 
-from pyroflow.checks import check_count, check_finite, check_trailing
+from pyroflow.core.checks import check_count, check_finite, check_trailing
+from pyroflow.core.modes import evaluating
+from pyroflow.core.module import Module, program_method
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.dynamics import Dynamics
 from pyroflow.flows.paths import LinearPath, Path
 from pyroflow.flows.solver import Solver
 from pyroflow.flows.sources import Source
 from pyroflow.geometry.manifold import Euclidean, Manifold
-from pyroflow.modes import evaluating
-from pyroflow.module import Module, program_method
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.fields import Field
 from pyroflow.nn.heads import event_shape

@@ -2,7 +2,11 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
+
+from pyroflow.core.scopes import setting
 
 # These exponentiate log densities, which turns an estimate's noise into a reward.
 _WEIGHTING = (
@@ -15,20 +19,27 @@ _WEIGHTING = (
     "pyro.infer.smcfilter",
     "pyro.infer.trace_tail_adaptive_elbo",
     "pyro.infer.tracetmc_elbo",
-    "pyroflow.inference.amortized",
 )
+_ALGORITHM: ContextVar[str | None] = ContextVar("algorithm", default=None)
+
+
+@contextmanager
+def weighting(algorithm: str) -> Iterator[None]:
+    """Inside, ``algorithm`` exponentiates log densities. With an empty name, nothing does."""
+    with setting(_ALGORITHM, algorithm):
+        yield
 
 
 def refuse_importance_weighting(cause: str, remedy: str) -> None:
     """Raise if the caller is importance sampling or MCMC."""
-    for frame in _callers():
-        if frame.f_globals.get("__name__") == "pyroflow.training.run":
-            return
-        if (module := frame.f_globals.get("__name__", "")).startswith(_WEIGHTING):
-            raise RuntimeError(
-                f"{cause} makes the log density noisy, which is sound in an ELBO but not in "
-                f"{module}. {remedy}"
-            )
+    if (algorithm := _ALGORITHM.get()) is None:
+        modules = (frame.f_globals.get("__name__", "") for frame in _callers())
+        algorithm = next((module for module in modules if module.startswith(_WEIGHTING)), "")
+    if algorithm:
+        raise RuntimeError(
+            f"{cause} makes the log density noisy, which is sound in an ELBO but not in "
+            f"{algorithm}. {remedy}"
+        )
 
 
 def is_scoring_guide() -> bool:

@@ -11,13 +11,13 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Independent, TransformedDistribution
 
+from pyroflow.core.modes import is_predicting
+from pyroflow.core.pending import Pending
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.flow import Flow
 from pyroflow.flows.guards import is_scoring_guide, refuse_importance_weighting
 from pyroflow.flows.objectives import matching_bound, negative_cfm_loss
 from pyroflow.flows.units import learn_units
-from pyroflow.modes import is_predicting
-from pyroflow.pending import Pending
 
 P = ParamSpec("P")
 T = TypeVar("T")

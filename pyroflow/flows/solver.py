@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_count, check_positive
+from pyroflow.core.checks import check_count, check_positive
 
 ADAPTIVE = ("dopri5", "dopri8", "bosh3")
 FIXED = ("euler", "midpoint", "heun3", "rk4")

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent
 
-from pyroflow.checks import check_finite, checks_values
+from pyroflow.core.checks import check_finite, checks_values
+from pyroflow.core.modes import forked
+from pyroflow.core.module import HoldsData
+from pyroflow.core.rows import as_tensors
 from pyroflow.geometry.manifold import Manifold
-from pyroflow.modes import forked
-from pyroflow.module import HoldsData
 from pyroflow.nn.standardizer import Standardizer
-from pyroflow.rows import as_tensors
 
 
 class Source(nn.Module):

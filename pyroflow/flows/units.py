@@ -7,8 +7,8 @@ import torch
 from pyro.distributions.torch_distribution import MaskedDistribution
 from torch import Tensor
 
+from pyroflow.core.pending import Pending
 from pyroflow.flows.flow import Flow
-from pyroflow.pending import Pending
 
 
 def learn_units(site: Any, matched: Any, pending: Pending) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 from pyroflow.geometry.manifold import TOLERANCE, Manifold
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 
 TOLERANCE = 1e-3  # admits points that were stored with four decimals
 

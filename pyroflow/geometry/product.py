@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyroflow.checks import check_count, check_trailing
+from pyroflow.core.checks import check_count, check_trailing
 from pyroflow.geometry.compact import Rotations
 from pyroflow.geometry.manifold import Euclidean, Manifold
 

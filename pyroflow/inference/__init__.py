@@ -1,1 +1,1 @@
-"""Questions to ask of a fitted program."""
+"""Posteriors from simulations: the simulator, the amortised guide and importance weights."""

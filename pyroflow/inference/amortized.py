@@ -11,15 +11,16 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_size
-from pyroflow.inference.density import FittedDensity, validation_size
-from pyroflow.inference.handlers import Assign, Until
+from pyroflow.core.checks import check_count, check_size
+from pyroflow.core.modes import fitting
+from pyroflow.core.module import Module
+from pyroflow.core.rows import take_rows
+from pyroflow.flows.guards import weighting
+from pyroflow.inference.handlers import Until
 from pyroflow.inference.importance import WeightedDraws, defensive_noise, pareto_k_limit
 from pyroflow.inference.simulation import Observation, Simulator
-from pyroflow.modes import fitting
-from pyroflow.module import Module
 from pyroflow.nn.networks import SetEncoder
-from pyroflow.rows import take_rows
+from pyroflow.recipes.density import FittedDensity, validation_size
 from pyroflow.training.ranks import alone
 from pyroflow.training.run import History
 
@@ -112,7 +113,7 @@ class AmortizedGuide(Module):
             log_volume = log_volume.view(residuals.shape[:-1]).to(residuals)
             pyro.factor("amortized_volume", -log_volume, has_rsample=True)
         draws = residuals.shape[: residuals.dim() - 1 - simulator.depth]
-        assign = Assign(simulator, vectors.reshape(*draws, -1), as_guide=True)
+        assign = simulator.assign(vectors.reshape(*draws, -1), as_guide=True)
         with assign, Until(simulator.latents):  # the model supplies the plates and supports
             simulator.model(*args, **kwargs)
         return assign.values
@@ -138,6 +139,7 @@ class AmortizedGuide(Module):
 
     @fitting()
     @torch.no_grad()
+    @weighting("importance sampling")
     def importance_sample(
         self,
         *args: Any,
@@ -165,12 +167,13 @@ class AmortizedGuide(Module):
                 "this observation. Train on more simulations, and check that the prior can "
                 "produce data like these.",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         return draws
 
     @fitting()
     @torch.no_grad()
+    @weighting("importance sampling")
     def log_joint(self, vectors: Tensor, context: Tensor) -> Tensor:
         """The model's log density of unconstrained latents ``(n, D)`` and one simulation's data."""
         simulator = self.simulator

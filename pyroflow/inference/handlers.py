@@ -1,7 +1,7 @@
 """The effect handlers under which a model runs as a simulator, or as its guide."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pyro.distributions import Delta
@@ -12,10 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
-from pyroflow.training.sites import is_data
-
-if TYPE_CHECKING:
-    from pyroflow.inference.simulation import Simulator
+from pyroflow.programs.sites import is_data
 
 
 class Redraw(UnconditionMessenger):
@@ -27,30 +24,32 @@ class Redraw(UnconditionMessenger):
 
 
 class Assign(Messenger):
-    """Give the latent sites their values from unconstrained vectors ``(*draws, D)``.
+    """Give the latent sites their values from their unconstrained ``parts``, ``(*draws, D)``.
 
-    As a guide, it makes them Delta sites and hides all others.
+    Args:
+        parts: By site.
+        shapes: Of one draw of each site.
+        depth: The model's plate dimensions, which the draws stay to the left of.
+        as_guide: Make them Delta sites, and hide all others.
 
     Attributes:
         log_volume: By site, the log Jacobian of the map onto its support.
     """
 
-    def __init__(self, simulator: "Simulator", vectors: Tensor, *, as_guide: bool) -> None:
+    def __init__(
+        self, parts: dict[str, Tensor], shapes: dict[str, Any], depth: int, *, as_guide: bool
+    ) -> None:
         super().__init__()
-        self.parts, self.draws = simulator.split(vectors), vectors.shape[:-1]
-        self.simulator, self.as_guide = simulator, as_guide
+        self.parts, self.shapes, self.depth, self.as_guide = parts, shapes, depth, as_guide
+        self.draws = next(iter(parts.values())).shape[:-1]
         self.log_volume: dict[str, Tensor] = {}
         self.values: dict[str, Tensor] = {}
 
     def _process_message(self, msg: Any) -> None:
         if msg["type"] == "sample" and (name := msg["name"]) in self.parts:
-            part, shape, event_dim = (
-                self.parts[name],
-                self.simulator.shapes[name],
-                msg["fn"].event_dim,
-            )
+            part, shape, event_dim = self.parts[name], self.shapes[name], msg["fn"].event_dim
             if draws := self.draws:
-                shape = (*draws, *[1] * (self.simulator.depth + event_dim - len(shape)), *shape)
+                shape = (*draws, *[1] * (self.depth + event_dim - len(shape)), *shape)
             transform = biject_to(msg["fn"].support)
             free = part.reshape(transform.inverse_shape(torch.Size(shape)))
             self.values[name] = value = transform(free)

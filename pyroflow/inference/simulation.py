@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from pyroflow.checks import check_finite
+from pyroflow.core.checks import check_finite
+from pyroflow.core.modes import evaluating_all, forked
+from pyroflow.core.rows import blocks
 from pyroflow.inference.handlers import Assign, Redraw, Until
 from pyroflow.inference.site_checks import (
     are_exchangeable,
@@ -21,9 +23,7 @@ from pyroflow.inference.site_checks import (
     log_density,
 )
 from pyroflow.inference.supports import FixedSupports
-from pyroflow.modes import evaluating_all, forked
-from pyroflow.rows import blocks
-from pyroflow.training.sites import sample_sites
+from pyroflow.programs.sites import sample_sites
 
 PARALLEL_DRAWS = 2048
 TRIAL_RUNS = 200
@@ -109,10 +109,11 @@ class Simulator:
         self.arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
         vars(self).pop("prototype", None)
 
-    def split(self, vectors: Tensor) -> dict[str, Tensor]:
-        """Each latent's unconstrained part of ``(..., D)``, in the model's dtype and device."""
+    def assign(self, vectors: Tensor, *, as_guide: bool = False) -> Assign:
+        """The handler that gives the latents their values from unconstrained ``(..., D)``."""
         parts = vectors.to(self.dtype).to(self.device).split(self.sizes, -1)
-        return dict(zip(self.latents, parts, strict=True))
+        named = dict(zip(self.latents, parts, strict=True))
+        return Assign(named, self.shapes, self.depth, as_guide=as_guide)
 
     def by_site(self, context: Tensor) -> dict[str, Tensor]:
         """One row of context as the observed sites' values."""
@@ -153,7 +154,7 @@ class Simulator:
 
     def constrain(self, vectors: Tensor, arguments: Any) -> dict[str, Tensor]:
         """Vectors ``(n, D)`` as values by site. The model runs only up to a support that moves."""
-        values, parts = {}, self.split(vectors)
+        values, parts = {}, self.assign(vectors).parts
         for name, transform in self.prototype.transforms.items():
             shape = transform.inverse_shape(self.shapes[name])
             values[name] = transform(parts[name].reshape(len(vectors), *shape))
@@ -249,13 +250,13 @@ class Simulator:
 
     def _replay(
         self, model: Callable[..., Any], vectors: Tensor, arguments: Any
-    ) -> Iterator[tuple["Assign", dict[str, Any]]]:
+    ) -> Iterator[tuple[Assign, dict[str, Any]]]:
         """Runs of ``model`` whose latents take the values of ``vectors`` in turn."""
         for part, draws in self.groups(len(vectors)):
-            assign = Assign(self, vectors[part] if draws else vectors[part][0], as_guide=False)
+            assign = self.assign(vectors[part] if draws else vectors[part][0])
             yield assign, self.run(assign(model), arguments, draws)
 
-    def _gather(self, runs: list["Assign"], names: list[str]) -> dict[str, Tensor]:
+    def _gather(self, runs: list[Assign], names: list[str]) -> dict[str, Tensor]:
         return {
             name: torch.cat([run.values[name].reshape(-1, *self.shapes[name]) for run in runs])
             for name in names
@@ -266,7 +267,7 @@ class Simulator:
         # A site that moves a support can draw the same value twice, if it is discrete.
         all_fixed = len(self.prototype.transforms) == len(self.latents)
         for seed in range(1, 2 if all_fixed else TRIAL_RUNS):
-            assign = Assign(self, vector, as_guide=False)
+            assign = self.assign(vector)
             with forked(seed):
                 self.run(assign(self._until(self.latents)), self.arguments)
             for name in self.latents:

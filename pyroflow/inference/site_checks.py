@@ -9,7 +9,7 @@ import torch
 from pyro.distributions import Unit
 from torch import Tensor
 
-from pyroflow.rows import as_tensors
+from pyroflow.core.rows import as_tensors
 
 
 def check_sites(

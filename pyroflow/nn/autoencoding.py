@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
-from pyroflow.checks import check_count, check_trailing
+from pyroflow.core.checks import check_count, check_trailing
 from pyroflow.nn.heads import event_shape
 
 _SMALLEST_GRID = 8

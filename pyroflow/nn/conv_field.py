@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import group_norm, interpolate, silu
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 from pyroflow.nn.fields import Field, clock
 from pyroflow.nn.networks import MLP
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, silu
 
-from pyroflow.checks import check_count, check_positive
+from pyroflow.core.checks import check_count, check_positive
+from pyroflow.core.rows import spare
 from pyroflow.nn.fields import Field, clock
 from pyroflow.nn.networks import MLP
-from pyroflow.rows import spare
 
 
 class DenseField(Field):

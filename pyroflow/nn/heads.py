@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from pyroflow.checks import check_count, check_finite, check_positive, check_trailing
-from pyroflow.module import Module
+from pyroflow.core.checks import check_count, check_finite, check_positive, check_trailing
+from pyroflow.core.module import Module
 from pyroflow.nn.networks import MLP
 from pyroflow.nn.standardizer import Standardizer
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_trailing
+from pyroflow.core.checks import check_count, check_trailing
 
 _SMALLEST_GRID = 8
 _MAX_CHANNELS = 128

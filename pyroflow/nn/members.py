@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_positive, check_trailing
+from pyroflow.core.checks import check_count, check_positive, check_trailing
 
 _PRUNED = 1e-3  # a squared norm under which a column's weights count as switched off
 _EACH, _SHARED = 2.25, 3.0  # how strongly one member, and all together, favour few columns

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_trailing
+from pyroflow.core.checks import check_count, check_trailing
 
 
 class MLP(nn.Module):

@@ -8,7 +8,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, softplus
 
-from pyroflow.module import Module
+from pyroflow.core.module import Module
 from pyroflow.nn.standardizer import Standardizer, compress, expand, log_stretch
 from pyroflow.nn.support import Support
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyroflow.modes import seeded
-from pyroflow.module import HoldsData
+from pyroflow.core.modes import seeded
+from pyroflow.core.module import HoldsData
+from pyroflow.core.rows import mostly_distinct, row_keys, take_rows
 from pyroflow.processes.distributions import KernelMixture
 from pyroflow.processes.kernels import DEFAULT_WIDTHS, Codes, Kernels, fit_widths, gumbel_noise
-from pyroflow.rows import mostly_distinct, row_keys, take_rows
 
 HELD_OUT_ROWS = 250
 SHORTLIST_ENTRIES = 2560  # components times dimensions; in few dimensions, many overlap a row

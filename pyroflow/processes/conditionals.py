@@ -10,9 +10,9 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyroflow.modes import evaluating, is_predicting
+from pyroflow.core.modes import evaluating, is_predicting
+from pyroflow.core.rows import collect
 from pyroflow.nn.standardizer import Standardizer
-from pyroflow.rows import collect
 
 
 def try_out(name: str, conditional: nn.Module, context: int, parts: str) -> Distribution:

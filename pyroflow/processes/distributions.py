@@ -12,7 +12,7 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pyroflow.checks import checks_values
+from pyroflow.core.checks import checks_values
 from pyroflow.processes import graphs
 from pyroflow.processes.conditionals import join
 from pyroflow.processes.kernels import Kernels

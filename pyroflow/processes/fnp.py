@@ -8,9 +8,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_size
-from pyroflow.modes import predicting
-from pyroflow.module import Module, program_method
+from pyroflow.core.checks import check_size
+from pyroflow.core.modes import predicting
+from pyroflow.core.module import Module, program_method
+from pyroflow.core.rows import Rows, as_tensors, collect, count_rows
 from pyroflow.processes.conditionals import (
     call,
     can_concatenate,
@@ -22,7 +23,6 @@ from pyroflow.processes.conditionals import (
 )
 from pyroflow.processes.functional import FunctionalProcess
 from pyroflow.processes.process import Parents
-from pyroflow.rows import Rows, as_tensors, collect, count_rows
 
 
 class FNP(Module):

@@ -7,9 +7,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_positive, check_size
-from pyroflow.modes import evaluating, predicting
-from pyroflow.module import program_method
+from pyroflow.core.checks import check_count, check_positive, check_size
+from pyroflow.core.modes import evaluating, predicting
+from pyroflow.core.module import program_method
+from pyroflow.core.rows import Rows, as_tensors, count_rows, map_rows, row_keys, take_rows
 from pyroflow.processes.calibrated import CalibratedPrior, Calibration, calibrate
 from pyroflow.processes.conditionals import call, check_event_shape, join, learn_units, try_out
 from pyroflow.processes.distributions import DiagonalNormal, Edges, ParentsMixture, WithGaps
@@ -19,7 +20,6 @@ from pyroflow.processes.posterior import Posterior
 from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, Parents, ReferenceProcess
 from pyroflow.processes.reference import ReferenceCache
 from pyroflow.processes.step import Step
-from pyroflow.rows import Rows, as_tensors, count_rows, map_rows, row_keys, take_rows
 
 
 class FPVAE(ReferenceProcess):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_positive
+from pyroflow.core.checks import check_positive
 
 _SMALLEST = 1e-8  # poutine.scale refuses 0
 

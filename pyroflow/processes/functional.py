@@ -7,15 +7,15 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_size
-from pyroflow.modes import evaluating, is_predicting
-from pyroflow.module import program_method
+from pyroflow.core.checks import check_count, check_size
+from pyroflow.core.modes import evaluating, is_predicting
+from pyroflow.core.module import program_method
+from pyroflow.core.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.processes import graphs
 from pyroflow.processes.distributions import DiagonalNormal, parents_average
 from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, ReferenceProcess
 from pyroflow.processes.reference import StoredRows, as_labels
-from pyroflow.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 
 BLOCK_DRAWS = 2**15
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from pyroflow.rows import blocks, collect, spare
+from pyroflow.core.rows import blocks, collect, spare
 
 _BLOCK_ENTRIES = 2**18  # small enough to stay in the cache
 _WEAKEST_EDGE = 1e-20  # below it, the gradient of an edge's logarithm would overflow

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyroflow.core.rows import blocks
 from pyroflow.processes import graphs
 from pyroflow.processes.residual.neighbours import nearest
-from pyroflow.rows import blocks
 
 BLOCK_ENTRIES = 2**19
 # Logits of the pulls toward the local and the overall mean. Then the log weights of the local

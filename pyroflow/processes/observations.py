@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_finite, checks_values
-from pyroflow.rows import Rows, as_tensors, count_rows
+from pyroflow.core.checks import check_count, check_finite, checks_values
+from pyroflow.core.rows import Rows, as_tensors, count_rows
 
 
 class Observations(NamedTuple):

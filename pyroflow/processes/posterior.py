@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyroflow.modes import predicting, seeded
+from pyroflow.core.modes import predicting, seeded
+from pyroflow.core.rows import blocks, take_rows
 from pyroflow.processes.kernels import Codes, gumbel_noise
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.process import Parents
-from pyroflow.rows import blocks, take_rows
 
 if TYPE_CHECKING:
     from pyroflow.processes.fpvae import FPVAE

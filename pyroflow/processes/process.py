@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyroflow.checks import check_count, check_finite, check_positive
-from pyroflow.modes import evaluating
-from pyroflow.module import Module
+from pyroflow.core.checks import check_count, check_finite, check_positive
+from pyroflow.core.modes import evaluating
+from pyroflow.core.module import Module
+from pyroflow.core.pending import Pending
+from pyroflow.core.rows import Rows, blocks, collect, count_rows, map_rows, take_rows
 from pyroflow.nn.images import laid_out_for
-from pyroflow.pending import Pending
 from pyroflow.processes import graphs
 from pyroflow.processes.distributions import DiagonalNormal, Edges
 from pyroflow.processes.free_bits import KLWeight
 from pyroflow.processes.reference import ReferenceCache, StoredRows, tensors_of
 from pyroflow.processes.step import Step
-from pyroflow.rows import Rows, blocks, collect, count_rows, map_rows, take_rows
 
 BLOCK_ROWS = 1024
 BLOCK_ENTRIES = 2**20

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from pyroflow.checks import check_count, check_finite, checks_values
-from pyroflow.module import HoldsData
-from pyroflow.rows import (
+from pyroflow.core.checks import check_count, check_finite, checks_values
+from pyroflow.core.module import HoldsData
+from pyroflow.core.rows import (
     Deferred,
     Rows,
     as_tensors,

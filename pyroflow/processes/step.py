@@ -12,7 +12,7 @@ from pyro.poutine.messenger import block_messengers
 from pyro.poutine.replay_messenger import ReplayMessenger
 from torch import Tensor
 
-from pyroflow.modes import is_predicting
+from pyroflow.core.modes import is_predicting
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
 from torch import Tensor
 
-from pyroflow import store
-from pyroflow.modes import forked
-from pyroflow.rows import map_rows
-from pyroflow.training.layout import Layout, quietly
-from pyroflow.training.sweeps import length_in
+from pyroflow.core import store
+from pyroflow.core.modes import forked
+from pyroflow.core.rows import map_rows
+from pyroflow.programs.layout import Layout, quietly
+from pyroflow.programs.sweeps import length_in
 
 _PENDING = "_saved_values"
 _TAKEN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()

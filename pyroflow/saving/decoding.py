@@ -12,9 +12,9 @@ from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 from torch.distributions import Transform
 
-from pyroflow import store
-from pyroflow.module import Module
-from pyroflow.reach import REGISTERED, entry_points
+from pyroflow.core import store
+from pyroflow.core.module import Module
+from pyroflow.core.reach import REGISTERED, entry_points
 from pyroflow.saving import autoguides, classes, migrations, params
 from pyroflow.saving.encoding import blank_state, parts_of, stock_name
 from pyroflow.saving.values import KINDS

@@ -15,12 +15,12 @@ from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 from torch.distributions.transforms import _InverseTransform
 
+from pyroflow.core.reach import REGISTERED, Reach, entry_points, is_users_code
+from pyroflow.core.store import DIVIDER
 from pyroflow.flows.paths import Path
 from pyroflow.geometry.manifold import Manifold
-from pyroflow.reach import REGISTERED, Reach, entry_points, is_users_code
 from pyroflow.saving import autoguides, classes, params
 from pyroflow.saving.values import KINDS
-from pyroflow.store import DIVIDER
 
 _KEPT = {*REGISTERED, "training", "_non_persistent_buffers_set"}
 _PLAIN = types.NoneType, bool, int, float, str

@@ -10,13 +10,13 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from pyroflow import archive
+from pyroflow.core import archive
+from pyroflow.core.modes import TURN
 from pyroflow.estimators.base import Estimator
-from pyroflow.modes import TURN
+from pyroflow.programs.program import Program
 from pyroflow.saving import classes, migrations
 from pyroflow.saving.decoding import Decoder, Mismatch
 from pyroflow.saving.encoding import Encoder, stock_name
-from pyroflow.training.programs import Program
 
 _KIND = "model of pf.save"
 
@@ -85,6 +85,10 @@ def upgrade(path: str | os.PathLike[str]) -> Any:
     former = {
         name: SimpleNamespace(**{**vars(sys.modules.get(name, SimpleNamespace())), **named})
         for name, named in migrations.FORMER.items()
+    }
+    former |= {
+        f"pyroflow.{a}": __import__("importlib").import_module(f"pyroflow.{b}")
+        for a, b in migrations.MOVED.items()
     }
     with TURN:  # pickle finds classes by their modules' names, and joblib has no hook for that
         present = {name: sys.modules[name] for name in former if name in sys.modules}

@@ -63,6 +63,11 @@ FORMER: dict[str, dict[str, type]] = {
     "pyroflow.estimators.tables": {"TableEncoder": Former},
     "pyroflow.nn.table": {"Schema": _FormerLayout},
 }
+MOVED = {
+    **{name: f"core.{name}" for name in ("module", "store")},
+    **{f"inference.{name}": f"recipes.{name}" for name in ("autoencoding", "density", "gaussian")},
+    "inference.defaults": "recipes.ensemble",
+}
 
 
 def estimator_state(cls: type, state: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributions.constraints import Constraint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyroflow import store
+from pyroflow.core import store
 
 
 class _Saved(NamedTuple):

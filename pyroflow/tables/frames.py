@@ -7,7 +7,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from pyroflow.rows import as_plain
+from pyroflow.core.rows import as_plain
 
 
 def library_of(table: Any) -> str:

@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 from scipy import sparse
 
+from pyroflow.core.rows import blocks
 from pyroflow.nn.support import Support
-from pyroflow.rows import blocks
 from pyroflow.tables import frames, supports, writing
 from pyroflow.tables.columns import Column
 from pyroflow.tables.kinds import KINDS, infer_column

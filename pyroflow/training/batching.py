@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from operator import length_hint
 from typing import NamedTuple
 
-from pyroflow.checks import check_count
-from pyroflow.rows import Rows, dimension_sizes, row_counts
-from pyroflow.training.autoguides import check_can_subsample
-from pyroflow.training.feeding import Batches
-from pyroflow.training.layout import Layout, PlateNames, quietly
-from pyroflow.training.minibatches import NeedsAllRows, minibatch_layout
-from pyroflow.training.programs import Program
+from pyroflow.core.checks import check_count
+from pyroflow.core.rows import Rows, dimension_sizes, row_counts
+from pyroflow.programs.autoguides import check_can_subsample
+from pyroflow.programs.feeding import Batches
+from pyroflow.programs.layout import Layout, PlateNames, quietly
+from pyroflow.programs.minibatches import NeedsAllRows, minibatch_layout
+from pyroflow.programs.program import Program
 
 DEFAULT_BATCH_SIZE = 128
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyroflow import archive
-from pyroflow.checks import check_positive
+from pyroflow.core import archive
+from pyroflow.core.checks import check_positive
 
 _KIND = "checkpoint of pf.fit"
 

@@ -10,8 +10,8 @@ from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO
 from pyro.infer.util import torch_item
 from pyro.poutine import Trace
 
-from pyroflow.training.layout import Layout
-from pyroflow.training.sites import sample_sites
+from pyroflow.programs.layout import Layout
+from pyroflow.programs.sites import sample_sites
 
 
 def default_elbo(layouts: list[Layout]) -> ELBO:

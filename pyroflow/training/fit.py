@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 
-from pyroflow.archive import fingerprint
-from pyroflow.checks import check_count, check_positive
+from pyroflow.core.archive import fingerprint
+from pyroflow.core.checks import check_count, check_positive
+from pyroflow.core.modes import fitting, forked
+from pyroflow.core.module import HoldsData
+from pyroflow.core.rows import Rows
+from pyroflow.flows.guards import weighting
 from pyroflow.flows.matching import ExactDensities, matching
-from pyroflow.modes import fitting, forked
-from pyroflow.module import HoldsData
 from pyroflow.processes.process import ReferenceProcess
-from pyroflow.rows import Rows
+from pyroflow.programs.feeding import Batches
+from pyroflow.programs.heldout import HeldOut
+from pyroflow.programs.layout import PlateNames
+from pyroflow.programs.program import Program
 from pyroflow.training.batching import Schedule, plan_epoch
 from pyroflow.training.checkpoints import Checkpoint, Keeper
 from pyroflow.training.elbo import default_elbo
-from pyroflow.training.feeding import Batches
-from pyroflow.training.heldout import HeldOut
-from pyroflow.training.layout import PlateNames
-from pyroflow.training.programs import Program
 from pyroflow.training.ranks import Ranks
 from pyroflow.training.replay import settings
 from pyroflow.training.run import STEPS_BETWEEN_CHECKS, History, Run
@@ -34,6 +35,7 @@ VALIDATION_SAMPLES = 8
 
 
 @fitting()
+@weighting("")
 def fit(
     program: Any,
     data: Rows = (),

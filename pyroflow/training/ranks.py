@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from pyroflow.scopes import setting
+from pyroflow.core.scopes import setting
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from pyroflow.rows import Rows
+from pyroflow.core.rows import Rows
 from pyroflow.training.recording import Diverged, record
 
 MAX_SHAPES = 8

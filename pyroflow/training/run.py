@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyroflow.modes import forked
-from pyroflow.rows import Rows
+from pyroflow.core.modes import forked
+from pyroflow.core.rows import Rows
+from pyroflow.programs.feeding import Batches, size_of
 from pyroflow.training.batching import Schedule
 from pyroflow.training.checkpoints import Keeper
-from pyroflow.training.feeding import Batches, size_of
 from pyroflow.training.ranks import Ranks
 from pyroflow.training.stepping import Stepper
 
@@ -110,7 +110,9 @@ class Run:
                 return
             # Only a step shows which weights a program has.
             wanted = {name for name in saved[1] if ":" in name} if saved else set()
-            epoch = self.batches.epoch(self.schedule, self.place.seed)
+            epoch = self.batches.epoch(
+                self.schedule.steps, self.schedule.whole, self.schedule.shard, self.place.seed
+            )
             for batch in itertools.islice(epoch, MAX_PROBES):
                 self.stepper(batch)
                 self.weights.adopt(wanted)
@@ -141,7 +143,9 @@ class Run:
         if place.epoch <= 2:
             self.stepper.refresh()
         self.at_start = self._generators()
-        batches = self.batches.epoch(schedule, place.seed + place.epoch, place.epoch)
+        batches = self.batches.epoch(
+            schedule.steps, schedule.whole, schedule.shard, place.seed + place.epoch, place.epoch
+        )
         if self.resumed:
             for _ in itertools.islice(batches, place.batches):
                 pass

@@ -12,13 +12,13 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from pyroflow.checks import trusting
-from pyroflow.modes import watching
-from pyroflow.module import registered
-from pyroflow.rows import Rows
-from pyroflow.training.programs import Program, arguments, trace
+from pyroflow.core.checks import trusting
+from pyroflow.core.modes import watching
+from pyroflow.core.module import registered
+from pyroflow.core.rows import Rows
+from pyroflow.programs.program import Program, arguments, trace
+from pyroflow.programs.sites import sample_sites
 from pyroflow.training.replay import Replayer, settings
-from pyroflow.training.sites import sample_sites
 from pyroflow.training.weights import Weights
 
 # A recording costs about twenty steps, and one made in the first epoch only serves for that.

@@ -12,10 +12,10 @@ from pyro.nn import PyroModule
 from pyro.poutine import Trace
 from torch import Tensor, nn
 
-from pyroflow.module import HoldsData
+from pyroflow.core.module import HoldsData
 from pyroflow.nn.members import MemberLinear
+from pyroflow.programs.program import Program, modules_of
 from pyroflow.training.optimizers import Adam, Muon, VariationalAdam
-from pyroflow.training.programs import Program, modules_of
 
 
 class Weights:

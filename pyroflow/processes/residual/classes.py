@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.processes.residual.outcome import Evidence, Outcome
 

@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 from pyroflow.nn.members import MemberMLP
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.processes.conditionals import call, learn_units, try_out, unset_units

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pyroflow.rows import Rows, named_tensors
+from pyroflow.core.rows import Rows, named_tensors
 
 MAX_INPUT_SIZE = 128
 MAX_IMAGE_SIDE = 14

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyroflow.rows import blocks, collect
+from pyroflow.core.rows import blocks, collect
 
 BLOCK_ENTRIES = 2**21
 _SURVEY_RANK = 20

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 from pyroflow.nn.heads import event_shape
 from pyroflow.nn.standardizer import Standardizer
 from pyroflow.processes.residual.outcome import Evidence, Outcome

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyroflow.core.rows import blocks, collect
 from pyroflow.nn.support import Support
 from pyroflow.processes.residual.student import StudentMixture, student_cdf, student_log_prob
-from pyroflow.rows import blocks, collect
 
 _BLOCK_COMPONENTS = 2**12
 _NARROW = 1e-5  # of the scale; the probability of a narrower cell would be lost to rounding

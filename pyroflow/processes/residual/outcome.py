@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyro.distributions as dist
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count
+from pyroflow.core.checks import check_count
 from pyroflow.nn.members import MemberMLP
 from pyroflow.nn.standardizer import Standardizer
 

@@ -7,11 +7,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.checks import check_count, check_finite, checks_values
-from pyroflow.modes import evaluating, predicting
-from pyroflow.module import Module, program_method
+from pyroflow.core.checks import check_count, check_finite, checks_values
+from pyroflow.core.modes import evaluating, predicting
+from pyroflow.core.module import Module, program_method
+from pyroflow.core.pending import Pending
+from pyroflow.core.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 from pyroflow.nn.images import laid_out_for
-from pyroflow.pending import Pending
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
 from pyroflow.processes.process import BLOCK_ROWS, Connectivity, Parents
@@ -30,7 +31,6 @@ from pyroflow.processes.residual.forecast import (
 )
 from pyroflow.processes.residual.outcome import Outcome
 from pyroflow.processes.step import Step
-from pyroflow.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 
 SHARED_ENCODER_MEMBERS = 4
 _BLOCK_PARAMETERS = 2**16  # of one member

@@ -6,10 +6,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pyroflow.inference.density import FURTHEST, FittedDensity
-from pyroflow.inference.gaussian import LinearGaussian
+from pyroflow.core.rows import blocks, row_keys, take_rows
 from pyroflow.nn.support import Support
-from pyroflow.rows import blocks, row_keys, take_rows
+from pyroflow.recipes.density import FURTHEST, FittedDensity
+from pyroflow.recipes.gaussian import LinearGaussian
 
 CELL_POINTS, GAUSSIAN_POINTS = 16, 128
 _NARROW = 0.1  # in the source; across a narrower cell, the solver's error outweighs the density's

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyroflow.core.rows import take_rows
 from pyroflow.flows.flow import Flow
 from pyroflow.nn.autoencoding import Decoder, Encoder
 from pyroflow.nn.heads import CountHead, NormalHead
@@ -16,7 +17,6 @@ from pyroflow.processes.fpvae import FPVAE
 from pyroflow.processes.observations import Observations
 from pyroflow.processes.posterior import Posterior
 from pyroflow.processes.reference import MAX_REFERENCES
-from pyroflow.rows import take_rows
 from pyroflow.training.fit import fit
 from pyroflow.training.run import History
 

@@ -11,11 +11,11 @@ from torch.distributions import Independent
 
 from pyroflow.flows.matching import innermost
 from pyroflow.geometry.compact import Torus
-from pyroflow.training.densities import log_prob_by_entry
-from pyroflow.training.heldout import HeldOut
-from pyroflow.training.layout import DRAWS
-from pyroflow.training.sites import batch_shape, is_derived, plate_dims
-from pyroflow.training.sweeps import Sweep
+from pyroflow.programs.densities import log_prob_by_entry
+from pyroflow.programs.heldout import HeldOut
+from pyroflow.programs.layout import DRAWS
+from pyroflow.programs.sites import batch_shape, is_derived, plate_dims
+from pyroflow.programs.sweeps import Sweep
 
 ROW = "row"
 

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from pyro.infer.autoguide import AutoCallable, AutoGuideList
 
-from pyroflow.modes import is_predicting
+from pyroflow.core.modes import is_predicting
+from pyroflow.core.rows import Rows, count_rows
 from pyroflow.processes.process import ReferenceProcess
 from pyroflow.processes.residual.program import ResidualFNP
-from pyroflow.rows import Rows, count_rows
-from pyroflow.training.autoguides import autoguides_in, creates_plates
-from pyroflow.training.exchangeability import order_dependent_sites, traced_with_weights
-from pyroflow.training.feeding import Batches
-from pyroflow.training.layout import (
+from pyroflow.programs.autoguides import autoguides_in, creates_plates
+from pyroflow.programs.exchangeability import order_dependent_sites, traced_with_weights
+from pyroflow.programs.feeding import Batches
+from pyroflow.programs.layout import (
     Layout,
     PlateNames,
     growing_plates,
     quietly,
     traced_twice,
 )
-from pyroflow.training.programs import Program, modules_of
-from pyroflow.training.sites import is_data
+from pyroflow.programs.program import Program, modules_of
+from pyroflow.programs.sites import is_data
 
 TRIAL_ROWS = 128
 

@@ -10,11 +10,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyroflow.rows import Rows, blocks, dimension_sizes, row_counts
-from pyroflow.training.feeding import size_of
-from pyroflow.training.layout import Layout
-from pyroflow.training.programs import trace
-from pyroflow.training.sites import batch_shape, plate_dims, sample_sites
+from pyroflow.core.rows import Rows, blocks, dimension_sizes, row_counts
+from pyroflow.programs.feeding import size_of
+from pyroflow.programs.layout import Layout
+from pyroflow.programs.program import trace
+from pyroflow.programs.sites import batch_shape, plate_dims, sample_sites
 
 
 class Sweep(Messenger):

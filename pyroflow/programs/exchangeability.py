@@ -9,16 +9,16 @@ from pyro import poutine
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from pyroflow.checks import trusting
+from pyroflow.core.checks import trusting
+from pyroflow.core.modes import forked, watching
+from pyroflow.core.pending import Pending
+from pyroflow.core.rows import Rows, map_rows
+from pyroflow.core.store import snapshot
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost, with_flow_as
-from pyroflow.modes import forked, watching
-from pyroflow.pending import Pending
-from pyroflow.rows import Rows, map_rows
-from pyroflow.store import snapshot
-from pyroflow.training.layout import Layout, Unsolved, quietly
-from pyroflow.training.programs import modules_of
-from pyroflow.training.sites import has_data
+from pyroflow.programs.layout import Layout, Unsolved, quietly
+from pyroflow.programs.program import modules_of
+from pyroflow.programs.sites import has_data
 
 
 def order_dependent_sites(

@@ -12,18 +12,18 @@ from pyro import poutine
 from pyro.distributions import Delta
 from torch import Tensor
 
+from pyroflow.core.modes import TURN, evaluating_all, predicting
+from pyroflow.core.rows import Rows, blocks, dimension_sizes, row_counts
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import MatchedFlow, innermost
-from pyroflow.modes import TURN, evaluating_all, predicting
-from pyroflow.rows import Rows, blocks, dimension_sizes, row_counts
-from pyroflow.training.autoguides import check_can_subsample, with_training_plates
-from pyroflow.training.densities import RowDensities
-from pyroflow.training.exchangeability import order_dependent_sites
-from pyroflow.training.feeding import Batches, size_of
-from pyroflow.training.layout import DRAWS, Layout, PlateNames, quietly
-from pyroflow.training.minibatches import TRIAL_ROWS, NeedsAllRows, minibatch_layout
-from pyroflow.training.programs import Program
-from pyroflow.training.sites import (
+from pyroflow.programs.autoguides import check_can_subsample, with_training_plates
+from pyroflow.programs.densities import RowDensities
+from pyroflow.programs.exchangeability import order_dependent_sites
+from pyroflow.programs.feeding import Batches, size_of
+from pyroflow.programs.layout import DRAWS, Layout, PlateNames, quietly
+from pyroflow.programs.minibatches import TRIAL_ROWS, NeedsAllRows, minibatch_layout
+from pyroflow.programs.program import Program
+from pyroflow.programs.sites import (
     batch_shape,
     has_data,
     is_data,
@@ -31,7 +31,7 @@ from pyroflow.training.sites import (
     plate_dims,
     sample_sites,
 )
-from pyroflow.training.sweeps import Sweep, length_in
+from pyroflow.programs.sweeps import Sweep, length_in
 
 BLOCK_ROWS = 512
 BLOCK_ENTRIES = 2**21

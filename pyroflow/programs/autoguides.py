@@ -6,7 +6,7 @@ from typing import Any
 
 from pyro.infer.autoguide import AutoContinuous, AutoGuide, AutoMessenger
 
-from pyroflow.training.programs import modules_of
+from pyroflow.programs.program import modules_of
 
 
 def autoguides_in(guide: Any) -> list[Any]:

@@ -7,10 +7,10 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyroflow.checks import check_count, check_finite, check_size, check_trailing
+from pyroflow.core.checks import check_count, check_finite, check_size, check_trailing
+from pyroflow.core.modes import evaluating
+from pyroflow.core.rows import Rows, as_tensors, blocks
 from pyroflow.flows.flow import Flow
-from pyroflow.modes import evaluating
-from pyroflow.rows import Rows, as_tensors, blocks
 from pyroflow.training.fit import fit
 from pyroflow.training.ranks import alone
 

@@ -8,12 +8,12 @@ import torch
 from pyro.distributions import Kumaraswamy
 from torch import Tensor, nn
 
+from pyroflow.core.rows import take_rows
 from pyroflow.flows.flow import Flow
 from pyroflow.geometry.manifold import Euclidean, Manifold
-from pyroflow.inference.gaussian import LinearGaussian, Tails
 from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.standardizer import Standardizer
-from pyroflow.rows import take_rows
+from pyroflow.recipes.gaussian import LinearGaussian, Tails
 from pyroflow.training.fit import fit
 from pyroflow.training.run import History
 

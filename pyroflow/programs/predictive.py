@@ -10,14 +10,14 @@ from pyro.infer import infer_discrete
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from pyroflow.checks import check_count
-from pyroflow.inference.readings import Reading, Site
+from pyroflow.core.checks import check_count
+from pyroflow.core.rows import as_plain
 from pyroflow.processes.distributions import Edges, FixedEdges
-from pyroflow.rows import as_plain
-from pyroflow.training.autoguides import creates_plates, with_training_plates
-from pyroflow.training.densities import check_rank
-from pyroflow.training.heldout import HeldOut
-from pyroflow.training.sites import (
+from pyroflow.programs.autoguides import creates_plates, with_training_plates
+from pyroflow.programs.densities import check_rank
+from pyroflow.programs.heldout import HeldOut
+from pyroflow.programs.readings import Reading, Site
+from pyroflow.programs.sites import (
     batch_shape,
     has_data,
     is_derived,
@@ -25,7 +25,7 @@ from pyroflow.training.sites import (
     plate_dims,
     sample_sites,
 )
-from pyroflow.training.sweeps import Sweep
+from pyroflow.programs.sweeps import Sweep
 
 MAX_ENTRIES = 2**28
 

@@ -12,13 +12,13 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyroflow.core.modes import evaluating_all, forked
+from pyroflow.core.rows import Rows, count_rows, dimension_sizes, row_counts, take_rows
+from pyroflow.core.store import forget
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.matching import innermost, with_flow_as
-from pyroflow.modes import evaluating_all, forked
-from pyroflow.rows import Rows, count_rows, dimension_sizes, row_counts, take_rows
-from pyroflow.store import forget
-from pyroflow.training.programs import trace
-from pyroflow.training.sites import (
+from pyroflow.programs.program import trace
+from pyroflow.programs.sites import (
     batch_shape,
     has_data,
     is_data,

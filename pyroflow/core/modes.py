@@ -10,7 +10,7 @@ from pyro import poutine
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from pyroflow.scopes import setting
+from pyroflow.core.scopes import setting
 
 _PREDICTING = ContextVar("predicting", default=False)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from pyroflow.checks import check_size
+from pyroflow.core.checks import check_size
+from pyroflow.core.rows import Rows
 from pyroflow.flows.matching import ExactDensities
-from pyroflow.rows import Rows
-from pyroflow.training.feeding import Batches
-from pyroflow.training.heldout import BLOCK_ROWS, HeldOut
-from pyroflow.training.layout import PlateNames
-from pyroflow.training.programs import Program
+from pyroflow.programs.feeding import Batches
+from pyroflow.programs.heldout import BLOCK_ROWS, HeldOut
+from pyroflow.programs.layout import PlateNames
+from pyroflow.programs.program import Program
 
 MAX_RISE = 1.0
 

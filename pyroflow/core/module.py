@@ -17,9 +17,9 @@ from pyro.nn import PyroModule
 from pyro.poutine.runtime import _PYRO_STACK, am_i_wrapped
 from torch import nn
 
-from pyroflow.modes import TURN
-from pyroflow.scopes import setting
-from pyroflow.store import Entries
+from pyroflow.core.modes import TURN
+from pyroflow.core.scopes import setting
+from pyroflow.core.store import Entries
 
 P = ParamSpec("P")
 T = TypeVar("T")

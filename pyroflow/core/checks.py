@@ -9,7 +9,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from pyroflow.scopes import setting
+from pyroflow.core.scopes import setting
 
 MAX_DRAWN_VALUES = 10**9
 

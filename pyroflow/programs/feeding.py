@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sized
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,10 +20,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from pyroflow.archive import fingerprint
-from pyroflow.checks import MAX_DRAWN_VALUES
-from pyroflow.modes import forked, global_generators
-from pyroflow.rows import (
+from pyroflow.core.archive import fingerprint
+from pyroflow.core.checks import MAX_DRAWN_VALUES
+from pyroflow.core.modes import forked, global_generators
+from pyroflow.core.rows import (
     Deferred,
     Rows,
     as_plain,
@@ -36,10 +36,7 @@ from pyroflow.rows import (
     row_counts,
     take_rows,
 )
-from pyroflow.training.programs import Program
-
-if TYPE_CHECKING:
-    from pyroflow.training.batching import Schedule
+from pyroflow.programs.program import Program
 
 SAMPLED_ROWS = 1000
 
@@ -124,20 +121,30 @@ class Batches:
             else:
                 yield self._ready(tree_map_only(Deferred, self._all_of, batch))
 
-    def epoch(self, schedule: "Schedule", seed: int, number: int = 0) -> Iterator[Rows]:
-        """A loader's own batches, or this process's part of the rows in a new order."""
+    def epoch(
+        self, steps: int, whole: bool, shard: tuple[int, int], seed: int, number: int = 0
+    ) -> Iterator[Rows]:
+        """A loader's own batches, or one process's part of the rows in a new order.
+
+        Args:
+            steps: The number of batches.
+            whole: Give all the rows in each.
+            shard: This process's rank, and the number of processes.
+            seed: Of the order, if processes share it.
+            number: The epoch's.
+        """
         if self.loader is not None:
             if isinstance(self.sampler, DistributedSampler):
                 self.sampler.set_epoch(number)
-            for _ in range(schedule.steps if schedule.whole else 1):
+            for _ in range(steps if whole else 1):
                 yield from map(self._ready, self._loaded(self.loader))
-        elif schedule.whole:  # in order, as parameters may belong to rows
-            yield from itertools.repeat(self._everything, schedule.steps)
+        elif whole:  # in order, as parameters may belong to rows
+            yield from itertools.repeat(self._everything, steps)
         else:
-            rank, size = schedule.shard
+            rank, size = shard
             shared = torch.Generator().manual_seed(seed) if size > 1 else None
             order = torch.randperm(self.rows or 0, generator=shared)
-            for part in order.tensor_split(schedule.steps):
+            for part in order.tensor_split(steps):
                 if len(own := part[rank::size]):
                     yield self._ready(take_rows(self.data, own))
 

@@ -12,9 +12,9 @@ from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Independent
 
-from pyroflow.training.layout import DRAWS
-from pyroflow.training.sites import batch_shape, has_data
-from pyroflow.training.sweeps import Sweep
+from pyroflow.programs.layout import DRAWS
+from pyroflow.programs.sites import batch_shape, has_data
+from pyroflow.programs.sweeps import Sweep
 
 
 class RowDensities:

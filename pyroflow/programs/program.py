@@ -10,9 +10,9 @@ from pyro import poutine
 from pyro.poutine import Trace
 from torch import nn
 
-from pyroflow.reach import Reach
-from pyroflow.rows import Rows
-from pyroflow.store import assign
+from pyroflow.core.reach import Reach
+from pyroflow.core.rows import Rows
+from pyroflow.core.store import assign
 
 
 @dataclass(frozen=True)

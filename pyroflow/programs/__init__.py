@@ -1,0 +1,1 @@
+"""What any program can be asked: its plate over the rows, held-out scores and replicates."""

@@ -1,0 +1,1 @@
+"""Schedules that need no tuning, which the estimators call; and distillation."""
