@@ -39,7 +39,8 @@ from .processes.residual.numeric import Numbers
 from .processes.residual.program import ResidualFNP
 from .programs.likelihood import log_likelihood
 from .recipes.distillation import distill
-from .saving.files import load, save, upgrade
+from .saving.files import load, save
+from .saving.migrations.pickles import upgrade
 from .training.checkpoints import Checkpoint
 from .training.fit import fit
 from .training.ranks import alone

@@ -157,7 +157,7 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         pyro.clear_param_store()
         pf.save(build(), path := folder / kind)
-        tree, tensors = archive.read(path, "model of pf.save")
+        _, tree, tensors = archive.read(path, "model of pf.save")
         for name, tensor in tensors.items():  # coarse weights compress well
             if tensor.numel() > (500 if tree["entries"][int(name)]["weight"] else 5000):
                 tensor.copy_((tensor * 4).round() / 4 * (torch.rand_like(tensor) < 0.1) + 0.0)

@@ -1,5 +1,3 @@
-import pickle
-
 import pytest
 import torch
 from examples import assert_mean, flat_weights, perturbed, small_vae, traces, train
@@ -191,16 +189,3 @@ def test_a_state_dict_carries_new_references_and_their_calibration():
     vae.set_reference(x)
     fresh.load_state_dict(vae.state_dict())
     assert torch.equal(*(program.parents(x + 0.1, 8).probabilities for program in (vae, fresh)))
-
-
-def test_models_saved_before_there_was_a_calibration_still_open():
-    (vae, x), (fresh, _) = small_vae(), small_vae()
-    expected = perturbed(vae).parents(x).probabilities
-    for name in "calibration", "_kernels", "reference_batch", "augment":
-        delattr(vae, name)
-    del vae.reference.gaps
-    fresh.calibrate()
-    fresh.load_state_dict(vae.state_dict())
-    for opened in fresh, pickle.loads(pickle.dumps(vae)):
-        assert torch.equal(opened.parents(x).probabilities, expected)
-        train(opened.model, opened.guide, x)

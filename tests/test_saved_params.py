@@ -244,7 +244,7 @@ def test_a_waiting_value_outlasts_a_scope_and_does_not_keep_its_program_alive(pa
 )
 def test_a_model_with_no_code_of_the_users_carries_no_parameter(build, path):
     save_then_change(build(), path)
-    assert archive.read(path, "model of pf.save")[0]["store"] == {}
+    assert archive.read(path, "model of pf.save")[1]["store"] == {}
 
 
 def test_a_constraint_of_the_users_own_comes_from_the_store_or_is_announced(path):

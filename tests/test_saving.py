@@ -3,11 +3,12 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import fractions
 import json
 import lzma
 import os
 import pickle
-import pkgutil
+import pickletools
 import resource
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import joblib
 import kinds
 import numpy as np
 import pandas as pd
+import parts
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -35,7 +37,7 @@ from torch import nn
 
 import pyroflow as pf
 from pyroflow.core import archive
-from pyroflow.saving import classes
+from pyroflow.saving.kinds import kind_of
 
 MODEL = "model of pf.save"
 
@@ -162,16 +164,69 @@ def test_a_program_built_and_loaded_under_inference_mode_trains_as_the_saved_one
     assert torch.equal(flat_weights(loaded), flat_weights(saved))
 
 
-def test_every_layer_of_ours_can_be_named_in_a_file():
-    for module in pkgutil.walk_packages(pf.__path__, "pyroflow."):
-        __import__(module.name)
-    waiting, unnamed = [nn.Module, pf.Manifold], set()
-    while waiting:
-        waiting += (cls := waiting.pop()).__subclasses__()
-        if cls.__module__.startswith("pyroflow") and not cls.__subclasses__():
-            name = classes.name_of(cls)
-            unnamed |= set() if name and classes.named(name) is cls else {cls.__name__}
-    assert unnamed == {"_BoundMethod"}
+@pytest.mark.parametrize("whole", [False, True])
+def test_each_public_part_is_rebuilt_from_its_arguments(whole, path):
+    into = perturbed(parts.built()) if whole else parts.own_code()
+    loaded = reloaded(saved := parts.built(), path, into)
+    assert parts.answers(loaded) == parts.answers(saved)
+    assert repr(loaded) == repr(saved)
+    with pytest.raises(ValueError, match="Select those, in that order"):
+        loaded["FunctionalProcess"].embed(parts.NAMED[["b", "a", "c"]])
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
+def test_each_public_part_of_format_1_opens_whole(suffix, path):
+    path.write_bytes(lzma.decompress((parts.OLD / f"parts.{suffix}.xz").read_bytes()))
+    opened = pf.upgrade(path) if suffix == "pickle" else pf.load(path, parts.own_code())
+    found = parts.answers(reloaded(opened, path, parts.own_code()))
+    for name, expected in json.loads((parts.OLD / "parts.json").read_text()).items():
+        assert found[name] == pytest.approx(expected, rel=2e-3, abs=2e-3), name
+    with pytest.raises(ValueError, match="Select those, in that order"):
+        opened["FunctionalProcess"].embed(parts.NAMED[["b", "a", "c"]])
+
+
+def test_every_public_class_with_weights_is_a_kind():
+    public = [getattr(place, name) for place in (pf, pf.nn) for name in place.__all__]
+    classes = {c for c in public if isinstance(c, type) and issubclass(c, nn.Module | pf.Manifold)}
+    assert {c for c in classes if kind_of(c) is None} == {pf.Module, pf.Manifold, pf.nn.Field}
+
+
+@pytest.mark.parametrize("kind", ["FNPClassifier", "FPAutoencoder", "FlowRegressor"])
+def test_neither_file_nor_pickle_of_an_estimator_holds_the_insides_of_a_class(kind, path):
+    pf.save(model := KINDS[kind][0](), path)
+    entries = archive.read(path, MODEL)[1]["entries"]
+    assert all("tensor" in entry or "kind" in entry for entry in entries)
+    texts = (argument for _, argument, _ in pickletools.genops(pickle.dumps(model)))
+    ours = {text for text in texts if str(text).startswith(("pyroflow.", "torch.nn"))}
+    assert ours == {type(model).__module__}
+
+
+def test_an_estimator_pickles_what_a_file_cannot_hold():
+    X = pd.DataFrame(NUMBERS, columns=[fractions.Fraction(1, 2), fractions.Fraction(1, 3)])
+    X[0] = pd.date_range("2020", periods=40, tz=dateutil.tz.tzutc())
+    model = pf.FlowDensity(max_steps=1, random_state=0).fit(X)
+    assert pickle.loads(pickle.dumps(model)).sample(3).equals(model.sample(3))
+
+
+def test_a_layer_swapped_inside_ours_is_never_lost(path):
+    network = pf.nn.ConvEncoder((1, 4, 4), 2)
+    network.last[-1] = nn.Tanh()
+    with pytest.raises(TypeError, match="cannot rebuild"):
+        pf.save(network, path)
+    (network := pf.nn.MLP(2, 2)).layers[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="your own MLP"):
+        reloaded(network, path)
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [("A-DEC", "Y"), ("Q-SEP", "Q-SEP"), ("H", "h"), ("15T", "15min"), ("W-SUN", "W")],
+)
+def test_periods_open_whichever_pandas_named_their_unit(then, now, path):
+    values = [{"pandas dtype": f"period[{then}]"}, {"period": [50, then]}, {"pandas dtype": "str"}]
+    archive.write(path, MODEL, {"root": values, "entries": [], "store": {}}, {})
+    text = pd.Series(["a"]).dtype
+    assert pf.load(path) == [pd.PeriodDtype(now), pd.Period(ordinal=50, freq=now), text]
 
 
 def test_a_state_dict_restores_a_program_whose_references_have_changed():
@@ -217,7 +272,7 @@ def test_a_users_network_is_passed_again_alone_or_in_its_program(path):
     pyro.param("unrelated", torch.zeros(()))
     pf.save(fnp, path)
     pyro.param("unrelated").data += 1
-    with pytest.raises(ValueError, match=r"your own Network at process\.encoder.*into="):
+    with pytest.raises(ValueError, match=r"your own Network at encoder.*into="):
         pf.load(path)
     whole, network = small_fnp(references=3, encoder=Network())[0], Network()
     assert pf.load(path, into=whole) is whole
@@ -233,7 +288,7 @@ def test_a_program_that_does_not_match_is_refused_and_left_as_it_was(path):
     pf.save(small_fnp(encoder=Network())[0], path)
     other = small_fnp(encoder=Network(5))[0]
     before = flat_weights(other)
-    with pytest.raises(ValueError, match=r"process\.encoder.* has shape .* but the file has"):
+    with pytest.raises(ValueError, match=r"into\.encoder.* has shape .* but the file has"):
         pf.load(path, into=other)
     assert torch.equal(flat_weights(other), before)
     with pytest.raises(ValueError, match="has a FPVAE, but the file has a FNP"):
@@ -468,9 +523,13 @@ def test_foreign_and_newer_files_are_named(path, monkeypatch):
     [
         {"class": "subprocess:Popen", "state": {}},
         {"class": "torch.nn.modules.module:warnings", "state": {}},
-        {"class": "History", "state": {"loss": {"function": "eval"}}},
-        {"class": "History", "state": {"loss": {"entry": 1}}},
-        {"class": "History", "state": {"loss": {"array": [{"numpy dtype": "O"}, [10**12], []]}}},
+        {"kind": "subprocess:Popen", "arguments": {}},
+        {"kind": "torch.nn.modules.linear:Linear", "arguments": {}},
+        {"kind": "History", "arguments": {"loss": {"function": "eval"}}},
+        {"kind": "History", "arguments": {"loss": {"entry": 1}}},
+        {"kind": "History", "arguments": {"loss": {"array": [{"numpy dtype": "O"}, [10**12], []]}}},
+        {"kind": "MLP", "arguments": {"inputs": 10**6, "outputs": 10**6, "hidden": []}},
+        {"kind": "MLP", "arguments": {"inputs": 1, "outputs": 1}, "state": {}},
     ],
 )
 def test_a_file_with_a_valid_checksum_can_name_no_code_and_declare_no_size(entry, path):

@@ -124,7 +124,7 @@ def test_a_later_year_a_changed_constant_and_an_unseen_category_are_novel(kind):
 def test_the_treatment_of_a_gap_changes_by_degrees_with_the_training_rows_that_have_one():
     def kept(gaps):
         x = np.c_[np.where(np.arange(200) < gaps, np.nan, np.arange(200.0) + 0.5), RNG.random(200)]
-        features = Features(*Schema.infer("X", x, {}), scaled=False)
+        features = Features.of(*Schema.infer("X", x, {}), scaled=False)
         batch = next(features._batches(np.arange(1), np.array([[np.nan, 0.5]]), 64))
         return np.mean([x[0, 0] == features.fills[0] for x in batch.completions])
 

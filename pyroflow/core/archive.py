@@ -46,8 +46,8 @@ def write(path: str | os.PathLike[str], kind: str, tree: Any, tensors: dict[str,
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str], kind: str) -> tuple[Any, dict[str, Tensor]]:
-    """What :func:`write` was given. Nothing larger than the file is allocated."""
+def read(path: str | os.PathLike[str], kind: str) -> tuple[int, Any, dict[str, Tensor]]:
+    """The format's version, and what :func:`write` was given."""
     with Path(path).open("rb") as file:
         start = file.read(8 + len(_SIGNATURE))
         if not _SIGNATURE.startswith(start[8:]):
@@ -80,7 +80,7 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[Any, dict[str, Tensor
         raise altered(path, error) from error
     if found != kind:
         raise FileError(f"{path} holds a {found}, and not a {kind}.")
-    return tree, tensors
+    return int(version), tree, tensors
 
 
 def altered(path: object, cause: Exception) -> FileError:

@@ -10,6 +10,7 @@ from pyro import poutine
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from pyroflow.core import private
 from pyroflow.core.scopes import setting
 
 _PREDICTING = ContextVar("predicting", default=False)
@@ -60,7 +61,7 @@ def evaluating(*modules: nn.Module) -> Iterator[None]:
 
 def global_generators() -> list[torch.Generator]:
     """The CPU's, and those of the GPUs in use. Asking for any other would start its driver."""
-    apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    apple = [private.apple_generator()] if torch.backends.mps.is_available() else []
     gpus = *torch.cuda.default_generators, *torch.xpu.default_generators, *apple
     return [torch.default_generator, *gpus]
 

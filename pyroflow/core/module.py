@@ -14,9 +14,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 import pyro
 import torch
 from pyro.nn import PyroModule
-from pyro.poutine.runtime import _PYRO_STACK, am_i_wrapped
+from pyro.poutine.runtime import am_i_wrapped
 from torch import nn
 
+from pyroflow.core import private
 from pyroflow.core.modes import TURN
 from pyroflow.core.scopes import setting
 from pyroflow.core.store import Entries
@@ -25,6 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LIVE: weakref.WeakValueDictionary[Any, "Module"] = weakref.WeakValueDictionary()
+IDENTITY = {"_entries", "_release", "_given_name", "_out_of_store"}  # an instance's own attributes
 _NAMING = threading.RLock()
 _STORE_UNUSED = ContextVar("store_unused", default=False)
 _REGISTERED: ContextVar[Container[nn.Module]] = ContextVar("registered", default=())
@@ -57,7 +59,7 @@ def _is_training() -> bool:
     if not (am_i_wrapped() and torch.is_grad_enabled() and TURN.acquire(blocking=False)):
         return False
     try:
-        return any(getattr(handler, "param_only", False) for handler in _PYRO_STACK)
+        return any(getattr(handler, "param_only", False) for handler in private.HANDLERS)
     finally:
         TURN.release()
 
@@ -110,11 +112,13 @@ class Module(PyroModule):
             return []
         entries, keys = self._entries, []
         for prefix, layer in _own_layers(self):
-            for path, weight in layer._parameters.items():
+            for path, weight in private.weights_of(layer).items():
                 if weight is not None and weight.requires_grad:
                     keys.append(entries.sync(prefix + path, weight))
             # Weights mean little without their units and batch statistics. Data stay out.
-            for path, buffer in () if isinstance(layer, HoldsData) else layer._buffers.items():
+            for path, buffer in (
+                () if isinstance(layer, HoldsData) else private.buffers_of(layer).items()
+            ):
                 if buffer is not None and buffer.is_floating_point():
                     entries.sync(prefix + path, buffer)
         entries.check_all_claimed(_LIVE)
@@ -154,7 +158,7 @@ class Module(PyroModule):
 
     def _name_children(self) -> None:
         for prefix, layer in _own_layers(self):
-            for key, child in layer._modules.items():
+            for key, child in private.children_of(layer).items():
                 name = f"{self._pyro_name}.{prefix}{key}"
                 if isinstance(child, Module):
                     if child._given_name is None and child._pyro_name != name:
@@ -176,9 +180,23 @@ class Module(PyroModule):
         self._take_name(self._given_name)
 
 
+def given_name(module: Module) -> str | None:
+    return module._given_name
+
+
+def is_taken(name: str | None) -> bool:
+    """Whether a living module has this name in the store."""
+    return name in _LIVE
+
+
+def reclaim_names(module: Module) -> None:
+    """Name the modules inside after this one again, once another has held them."""
+    module._name_children()
+
+
 def _own_layers(layer: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     yield prefix, layer
-    for key, child in layer._modules.items():
+    for key, child in private.children_of(layer).items():
         if child is not None and not isinstance(child, Module):
             yield from _own_layers(child, f"{prefix}{key}.")
 

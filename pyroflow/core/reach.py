@@ -11,8 +11,9 @@ from pyro.poutine.trace_messenger import TraceHandler
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
+from pyroflow.core import private
+
 _LIBRARIES = {"torch", "pyro", "pyroflow", "numpy", "pandas", "scipy", "sklearn", "matplotlib"}
-REGISTERED = "_parameters", "_buffers", "_modules"
 
 
 class Reach:
@@ -65,7 +66,9 @@ class Reach:
             own = {name: getattr(value, name, None) for name in slots} | getattr(
                 value, "__dict__", {}
             )
-            yield from ((name, child) for name, child in own.items() if name not in REGISTERED)
+            yield from (
+                (name, child) for name, child in own.items() if name not in private.REGISTERED
+            )
             yield "", type(value)
 
     def _variables(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -78,6 +81,7 @@ class Reach:
             return
         yield "defaults", function.__defaults__
         yield "defaults", function.__kwdefaults__
+        # inspect.getclosurevars misses nested functions, and takes attributes for globals.
         for inner in _nested(code):
             for step in dis.get_instructions(inner):
                 if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_with_path
+
+from pyroflow.core import private
+from pyroflow.core.private import pytree
 
 Rows: TypeAlias = Any
 
@@ -51,7 +52,7 @@ def deferring(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
             return value
         return Deferred(value, as_tensors(name, like[:0], dtype).dtype)
 
-    return as_tensors(name, tree_map(defer, data), dtype)
+    return as_tensors(name, pytree.tree_map(defer, data), dtype)
 
 
 def as_plain(data: Any) -> Any:
@@ -74,7 +75,7 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
         if isinstance(value, Tensor):
             value = value if value.layout == torch.strided else value.to_dense()
             cast = dtype and value.is_floating_point() and value.dtype != dtype
-            return _named_like(value, value.to(dtype)) if cast else value
+            return name_columns(value.to(dtype), column_names(value)) if cast else value
         value = value.toarray() if hasattr(value, "toarray") else value
         if not hasattr(value, "__array__") or np.isscalar(value):
             return value
@@ -84,27 +85,31 @@ def as_tensors(name: str, data: Rows, dtype: torch.dtype | None = None) -> Rows:
                 array = array.astype(np.float64)
             except (TypeError, ValueError) as error:
                 raise TypeError(
-                    f"{name}{keystr(path)} must hold numbers only ({error}). "
+                    f"{name}{pytree.keystr(path)} must hold numbers only ({error}). "
                     "Encode text and categories, and fill in missing values."
                 ) from None
         if array.dtype.kind not in "biuf":
-            raise TypeError(f"{name}{keystr(path)} has dtype {array.dtype}. Encode it as numbers.")
+            raise TypeError(
+                f"{name}{pytree.keystr(path)} has dtype {array.dtype}. Encode it as numbers."
+            )
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
         tensor = torch.as_tensor(
             np.array(array, array.dtype.newbyteorder("="), order="C"), dtype=floats
         )
-        if hasattr(value, "columns"):
-            vars(tensor)[_COLUMNS] = list(value.columns)
-        return tensor
+        return name_columns(tensor, list(value.columns) if hasattr(value, "columns") else None)
 
-    return convert((), data) if isinstance(data, Tensor) else tree_map_with_path(convert, data)
+    return (
+        convert((), data) if isinstance(data, Tensor) else pytree.tree_map_with_path(convert, data)
+    )
 
 
 def named_tensors(name: str, data: Rows) -> Iterator[tuple[str, Tensor]]:
     """Each tensor that has rows, under the expression that finds it."""
-    for path, value in [((), data)] if isinstance(data, Tensor) else tree_leaves_with_path(data):
+    for path, value in (
+        [((), data)] if isinstance(data, Tensor) else pytree.tree_leaves_with_path(data)
+    ):
         if _has_rows(value):
-            yield name + keystr(path), value
+            yield name + pytree.keystr(path), value
 
 
 def row_counts(data: Rows, name: str = "data") -> dict[str, int]:
@@ -132,9 +137,13 @@ def map_rows(function: Callable[..., Tensor], data: Rows, *others: Rows) -> Rows
     """Apply ``function`` to the tensors that have rows, and pass all else through."""
 
     def apply(value: Any, *rest: Any) -> Any:
-        return _named_like(value, function(value, *rest)) if _has_rows(value) else value
+        if not _has_rows(value):
+            return value
+        return name_columns(function(value, *rest), column_names(value))
 
-    return apply(data, *others) if isinstance(data, Tensor) else tree_map(apply, data, *others)
+    return (
+        apply(data, *others) if isinstance(data, Tensor) else pytree.tree_map(apply, data, *others)
+    )
 
 
 def take_rows(data: Rows, index: Tensor | slice) -> Rows:
@@ -168,10 +177,9 @@ def collect(parts: Iterable[Sequence[Tensor]], rows: int) -> list[Tensor]:
     return wholes
 
 
-def spare(tensor: Tensor) -> Tensor | None:
+def out_buffer(tensor: Tensor) -> Tensor | None:
     """``tensor`` as the ``out`` of an operation, unless a derivative or ``vmap`` needs it."""
-    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return None if torch.is_grad_enabled() or transformed else tensor
+    return None if torch.is_grad_enabled() or private.is_transformed() else tensor
 
 
 def column_names(value: Tensor) -> list[Any] | None:
@@ -179,10 +187,10 @@ def column_names(value: Tensor) -> list[Any] | None:
     return vars(value).get(_COLUMNS)
 
 
-def _named_like(old: Tensor, new: Tensor) -> Tensor:
-    if (names := column_names(old)) is not None:
-        vars(new)[_COLUMNS] = names
-    return new
+def name_columns(value: Tensor, names: list[Any] | None) -> Tensor:
+    if names is not None:
+        vars(value)[_COLUMNS] = names
+    return value
 
 
 def _has_rows(value: object) -> bool:

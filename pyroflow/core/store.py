@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyroflow.core import private
+
 DIVIDER = "$$$"  # as in pyro.module, so that per-parameter optimiser settings work
 PREFIX = "pyroflow."
 
@@ -26,7 +28,7 @@ class Entries:
     def sync(self, path: str, tensor: Tensor) -> str:
         """Make the store's entry for ``path`` share memory with ``tensor``; return its key."""
         key = PREFIX + self.name + DIVIDER + path
-        stored = pyro.get_param_store()._params.get(key)
+        stored = private.stored_values().get(key)
         held, entered = self._held.get(key, (None, None))
         if held is tensor and stored is entered:
             return key
@@ -71,14 +73,14 @@ class Entries:
 
 def snapshot() -> dict[str, Tensor]:
     """The entries, to loop over: a module that is collected meanwhile takes its own away."""
-    return pyro.get_param_store()._params.copy()
+    return private.stored_values().copy()
 
 
 def forget(keys: Iterable[str]) -> None:
     """Delete entries, also where one tensor has several names."""
     store = pyro.get_param_store()
     for key in keys:
-        if (tensor := store._params.get(key)) is not None:
+        if (tensor := private.stored_values().get(key)) is not None:
             _put(key, tensor)  # deleting another of its names removed the reverse entry
             del store[key]
 
@@ -92,8 +94,7 @@ def replace(key: str, tensor: Tensor, constraint: constraints.Constraint) -> Non
 def assign(live: Tensor, value: Tensor) -> None:
     """Give the tensor ``live`` the memory of ``value``."""
     if live.is_inference():  # built under inference_mode: with new data alone it could not train
-        # The public swap_tensors refuses a tensor with weak references, as an RNN's weights have.
-        torch._C._swap_tensor_impl(live, value.detach().requires_grad_(live.requires_grad))
+        private.swap_tensors(live, value.detach().requires_grad_(live.requires_grad))
     else:
         live.data = value
 

@@ -11,6 +11,7 @@ import torch
 from pyro.distributions import Delta
 from pyro.infer import MCMC, config_enumerate
 
+from pyroflow.core import private
 from pyroflow.core.rows import Rows, row_counts
 from pyroflow.programs.heldout import HeldOut
 from pyroflow.programs.layout import Layout, quietly
@@ -34,7 +35,8 @@ class ChainProgram:
         self.count = len(next(iter(self.samples.values())))
         self.turns: Iterator[int] = iter(())
         # Hamiltonian Monte Carlo sums out every discrete site.
-        self.model = own = config_enumerate(partial(model, *run._args, **run._kwargs))
+        run_args, run_kwargs = private.arguments_of_run(run)
+        self.model = own = config_enumerate(partial(model, *run_args, **run_kwargs))
         with quietly(), pyro.poutine.trace(param_only=True) as params:
             self.sites = Layout.traced(own, ()).sites
         latents = {
@@ -52,7 +54,8 @@ class ChainProgram:
         args, kwargs = arguments(data)
         parameters = inspect.signature(model).parameters.values()
         names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        own = dict(enumerate(run._args)) | run._kwargs  # by position, where there is no name
+        run_args, run_kwargs = private.arguments_of_run(run)
+        own = dict(enumerate(run_args)) | run_kwargs  # by position, where there is no name
         own = {names[key] if key in range(len(names)) else key: value for key, value in own.items()}
         replaced = {*names[: len(args)], *range(len(args)), *kwargs}
         rows = {*row_counts([own[key] for key in own.keys() & replaced]).values()}
@@ -84,9 +87,9 @@ class ChainProgram:
 def own_groups(run: MCMC, groups: set[str], num_prior: int) -> dict[str, Sites]:
     """Those of ``groups`` that a run has for its own data."""
     samples, found = _samples(run), {}
-    if "divergences" in (run._diagnostics[0] or {}):
+    if "divergences" in (private.diagnostics_of_run(run)[0] or {}):
         diverging = np.zeros((run.num_chains, run.num_samples), bool)
-        for chain, report in enumerate(run._diagnostics):
+        for chain, report in enumerate(private.diagnostics_of_run(run)):
             diverging[chain, report["divergences"]] = True
         found["sample_stats"] = {"diverging": Site(diverging.ravel(), [])}
     if getattr(run.kernel, "model", None) is None:  # it was given a potential

@@ -109,7 +109,7 @@ class FNPSubject(Supervised):
             positions = fitted.classes_.searchsorted(fitted.sample(self.X, count, _seed()))
             return {}, {"y": self._labels(positions)}
         check_entries(
-            self.rows * len(fitted.classes_ if of_classes else fitted.target_scale_), count
+            self.rows * len(fitted.classes_ if of_classes else fitted.target_units_.loc), count
         )
         levels = (torch.randperm(count) + torch.rand(count)) / count  # stratified
 

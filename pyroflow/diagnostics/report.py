@@ -14,6 +14,7 @@ from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
 from sklearn.base import BaseEstimator
 
+from pyroflow.core import private
 from pyroflow.core.checks import check_count
 from pyroflow.core.modes import forked
 from pyroflow.diagnostics import checks, panels
@@ -202,7 +203,7 @@ def _check_guides_apart(models: Mapping[str, Any]) -> None:
         for path, _ in (
             guide.named_parameters() if isinstance(guide, AutoGuide | AutoMessenger) else ()
         ):
-            if owners.setdefault((guide._pyro_name, path), guide) is not guide:  # type: ignore[union-attr]
+            if owners.setdefault((private.name_in_store(guide), path), guide) is not guide:
                 raise ValueError(
                     f"Two guides share the parameter {path!r} in Pyro's store. Score each with "
                     "pf.log_likelihood right after its fit, and compare those arrays."

@@ -18,6 +18,7 @@ from pyroflow.core.checks import check_count
 from pyroflow.core.modes import fitting, forked
 from pyroflow.core.module import keep_out_of_store, without_store
 from pyroflow.estimators import validation
+from pyroflow.saving import payloads
 from pyroflow.tables.frames import as_frame, as_pandas, library_of
 from pyroflow.tables.schema import Matrix, Schema, check_kinds, check_names, describe
 from pyroflow.training.ranks import alone
@@ -123,23 +124,27 @@ class Estimator(BaseEstimator):
         for network in self._networks():
             keep_out_of_store(network)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """With the requests for metadata as plain data, which outlast a scikit-learn."""
-        state = dict(super().__getstate__())
-        if (routing := state.pop("_metadata_request", None)) is not None:
-            state["_requests"] = routing._serialize()
-        return state
+    def _plain_attributes(self) -> dict[str, Any]:
+        # With the requests for metadata as plain data, which outlast a scikit-learn.
+        attributes = dict(vars(self))
+        if (routing := attributes.pop("_metadata_request", None)) is not None:
+            attributes["_requests"] = routing._serialize()
+        return attributes
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "kinds" not in state:
-            raise ValueError(
-                "An earlier pyroflow wrote this pickle. Open it with pf.upgrade(path)."
-            )
-        super().__setstate__({name: part for name, part in state.items() if name != "_requests"})
+    def _restore(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(
+            {name: part for name, part in attributes.items() if name != "_requests"}
+        )
         with config_context(enable_metadata_routing=True):
-            for method, asked in state.get("_requests", {}).items():
+            for method, asked in attributes.get("_requests", {}).items():
                 getattr(self, f"set_{method}_request")(**asked)
         self._keep_out_of_store()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return payloads.of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        payloads.restore(self, state)
 
     @property
     def _fit_options(self) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Tables and images, as read, to an autoencoder's rows and back."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyroflow.nn.standardizer import MAX_ROWS, RobustStandardizer, Standardizer
 from pyroflow.nn.support import Support
 from pyroflow.nn.table import RowLayout
-from pyroflow.recipes.gaussian import MAX_ROWS, Tails
 from pyroflow.tables.schema import Schema
 from pyroflow.tables.supports import CHOICES, chosen_support
 
@@ -19,26 +20,39 @@ _PRECISION = 1e-5  # of the model's float32, with room to spare
 _LIMIT = 1e12  # standard deviations; squares stay finite
 
 
+@dataclass(eq=False)
 class Codec:
     """A *matrix* is a table as its schema reads it. *Rows* are standardised, and sorted by kind.
 
-    Args:
-        schema: That of ``matrix``. The attribute of this name has the columns' supports too.
-        matrix: The training rows.
+    Attributes:
+        schema: With the columns' supports.
         likelihood: The estimator's.
-        pooled: Treat all columns alike, as the pixels of an image.
-        kinds: The estimator's.
+        numbers: The positions of such columns in a matrix, as are ``bits`` and ``labelled``.
+        units: Those of the numbers, as are ``heavy`` and ``support``.
+        unwatched: The places in a row that novelty does not look at.
     """
 
-    def __init__(
-        self,
+    schema: Schema
+    likelihood: str
+    numbers: np.ndarray
+    bits: np.ndarray
+    labelled: np.ndarray
+    units: Standardizer
+    heavy: Tensor
+    support: Support
+    unwatched: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
         schema: Schema,
         matrix: np.ndarray,
         likelihood: str,
         pooled: bool,
         kinds: Mapping[Any, str],
-    ) -> None:
-        self.likelihood, columns = likelihood, schema.columns
+    ) -> "Codec":
+        """For training rows. If ``pooled``, all columns are alike, as the pixels of an image."""
+        columns = schema.columns
         numeric = np.array([column.kind not in ("category", "ignore") for column in columns])
         if likelihood != "auto" and not numeric.all():
             raise ValueError(
@@ -52,21 +66,18 @@ class Codec:
             is_bit = numeric & ((matrix == 0) | (matrix == 1) | np.isnan(matrix)).all(0)
             is_open = np.array([kinds.get(column.name) not in CHOICES for column in columns])
             is_bit &= is_open & (is_bit.all() or not pooled)
-        self.numbers, self.bits = np.flatnonzero(numeric & ~is_bit), np.flatnonzero(is_bit)
-        self.labelled = np.flatnonzero(~numeric)
-        self.unwatched: list[int] = []  # places in a row that novelty does not look at
-        if pooled and len(self.numbers):
-            found = [self._units(_pixels(matrix), {}, columns[0])] * len(self.numbers)
+        numbers, bits, labelled = map(np.flatnonzero, (numeric & ~is_bit, is_bit, ~numeric))
+        if pooled and len(numbers):
+            found = [_survey(_pixels(matrix), likelihood, {}, columns[0])] * len(numbers)
         else:
-            found = [self._units(matrix[:, at], kinds, columns[at]) for at in self.numbers]
-        self.centre, self.scale, self.heavy = (
-            torch.tensor([each[:3] for each in found], dtype=torch.float64).view(-1, 3).T.clone()
-        )
-        self.support = Support.stack([each[3] for each in found])
-        supports = dict.fromkeys(self.bits, BIT) | dict(
-            zip(self.numbers, (f[3] for f in found), strict=True)
-        )
-        self.schema = schema.with_supports(supports if likelihood == "auto" else {})
+            found = [_survey(matrix[:, at], likelihood, kinds, columns[at]) for at in numbers]
+        centres, scales, heavy, supports = ([each[k] for each in found] for k in range(4))
+        if likelihood == "auto":
+            by_place = dict.fromkeys(bits, BIT) | dict(zip(numbers, supports, strict=True))
+            schema = schema.with_supports(by_place)
+        units = Standardizer.fixed(*torch.tensor([centres, scales], dtype=torch.float64))
+        of_numbers = units, torch.tensor(heavy, dtype=torch.bool), Support.stack(supports)
+        return cls(schema, likelihood, numbers, bits, labelled, *of_numbers)
 
     @property
     def levels(self) -> list[int]:
@@ -75,7 +86,7 @@ class Codec:
         return [1 + (c.spelling.common if c.kind == "category" else 0) for c in columns]
 
     def layout(self) -> RowLayout:
-        return RowLayout(self._standard_support, self.heavy > 0, len(self.bits), self.levels)
+        return RowLayout(self._standard_support, self.heavy, len(self.bits), self.levels)
 
     def rows(self, matrix: np.ndarray) -> Tensor:
         self._check(matrix)
@@ -95,7 +106,7 @@ class Codec:
         has_no_unit = self._standard_support.is_mass(standard) & (self.support.step == 0)
         in_units = (~standard.isnan() & ~has_no_unit).double()
         outside = self.schema.support.log_outside(self.schema.supported(matrix)).sum(1)
-        return (outside - in_units @ self.scale.log()).numpy()
+        return (outside - in_units @ self.units.scale.log()).numpy()
 
     def log_penalty(self, matrix: np.ndarray) -> np.ndarray:
         """The cost of values that the model makes impossible, and sees as the nearest possible."""
@@ -105,7 +116,7 @@ class Codec:
         """If the rows were ``drawn``, numbers go on their grids, and a rare label is drawn too."""
         sizes = [len(self.numbers), len(self.bits), len(self.labelled)]
         standard, bits, labels = rows.detach().cpu().split(sizes, -1)
-        support, numbers = self.support, self.centre + self.scale * standard.double()
+        support, numbers = self.support, self.units.inverse(standard.double())
         numbers = support.on_grid(numbers) if drawn else numbers.clamp(support.low, support.high)
         ends = self._standard_support.ends(standard.float())
         for is_there, exact in zip(ends, (support.low, support.high, support.atom), strict=True):
@@ -118,35 +129,14 @@ class Codec:
 
     @property
     def _standard_support(self) -> Support:
-        parts = self.support.standardised(self.centre, self.scale)
+        parts = self.support.standardised(self.units.loc, self.units.scale)
         return Support(*(None if part is None else part.float() for part in parts))
 
     def _standardised(self, matrix: np.ndarray) -> Tensor:
         numbers = torch.from_numpy(matrix[:, self.numbers]).clamp(
             self.support.low, self.support.high
         )
-        return ((numbers - self.centre) / self.scale).clamp(-_LIMIT, _LIMIT).float()
-
-    def _units(self, values: np.ndarray, kinds: Mapping[Any, str], column: Any) -> tuple[Any, ...]:
-        """A column's centre and scale, whether its tails are heavy, and its support."""
-        if self.likelihood == "counts":
-            return 0.0, 1.0, False, Support()
-        values = values[~np.isnan(values)]
-        sample = (
-            values[torch.randint(len(values), (MAX_ROWS,))] if len(values) > MAX_ROWS else values
-        )
-        tails = Tails(torch.tensor(sample)[:, None])
-        centre, scale, heavy = float(tails.centre), float(tails.width), bool(tails.heavy)
-        if self.likelihood != "auto":
-            return centre, scale, heavy, Support()
-        support = chosen_support("X", column.name, values, kinds, "auto", precision=_PRECISION)
-        if values.min() - support.floor < 100 * _PRECISION * abs(centre) and not support.step:
-            centre = support.floor  # so that float32 keeps the digits of values near it
-        if column.dtype == np.uint8:
-            support = support._replace(high=min(support.high, 255.0))
-        if np.ptp(values) < FEW_CELLS * support.step:  # if mostly one value, its spread says little
-            return centre, max(scale, np.ptp(values) / 6), False, support
-        return centre, scale, heavy, support
+        return self.units(numbers).clamp(-_LIMIT, _LIMIT).float()
 
     def _check(self, matrix: np.ndarray) -> None:
         rules = {
@@ -163,6 +153,28 @@ class Codec:
                 f"Column {self.schema.names[place]!r} of X holds {matrix[row, place]:g}, but "
                 f'likelihood="{self.likelihood}" takes {rules[self.likelihood][1]}, or use "auto".'
             )
+
+
+def _survey(
+    values: np.ndarray, likelihood: str, kinds: Mapping[Any, str], column: Any
+) -> tuple[Any, ...]:
+    """A column's centre and scale, whether its tails are heavy, and its support."""
+    if likelihood == "counts":
+        return 0.0, 1.0, False, Support()
+    values = values[~np.isnan(values)]
+    sample = values[torch.randint(len(values), (MAX_ROWS,))] if len(values) > MAX_ROWS else values
+    tails = RobustStandardizer.of(torch.tensor(sample)[:, None])
+    centre, scale, heavy = float(tails.loc), float(tails.scale), bool(tails.heavy)
+    if likelihood != "auto":
+        return centre, scale, heavy, Support()
+    support = chosen_support("X", column.name, values, kinds, "auto", precision=_PRECISION)
+    if values.min() - support.floor < 100 * _PRECISION * abs(centre) and not support.step:
+        centre = support.floor  # so that float32 keeps the digits of values near it
+    if column.dtype == np.uint8:
+        support = support._replace(high=min(support.high, 255.0))
+    if np.ptp(values) < FEW_CELLS * support.step:  # if mostly one value, its spread says little
+        return centre, max(scale, np.ptp(values) / 6), False, support
+    return centre, scale, heavy, support
 
 
 def _pixels(matrix: np.ndarray) -> np.ndarray:

@@ -46,13 +46,15 @@ class ConvertsRows(Estimator):
         if pooled := self.image_shape_ is not None:  # a pixel that is always a gap is a number too
             columns = [column._replace(kind="number", why_ignored="") for column in schema.columns]
             schema = schema._replace(columns=columns)
-        self.codec_ = Codec(schema, matrix, self.likelihood, pooled, self._kinds())
+        self.codec_ = Codec.of(schema, matrix, self.likelihood, pooled, self._kinds())
         self.schemas_, self.covariates_ = {"X": self.codec_.schema}, None
         if covariates is not None:
             table, is_named = _covariate_table(covariates)
             schema, given = Schema.infer("covariates", table, self._kinds())
             self.schemas_["covariates"] = schema._replace(library="pandas" if is_named else "numpy")
-            self.covariates_ = Features(schema, given, scaled=True, most_categories=FEW_CATEGORIES)
+            self.covariates_ = Features.of(
+                schema, given, scaled=True, most_categories=FEW_CATEGORIES
+            )
         self._check_kinds()
         self.exposure_unit_ = None if exposure is None else np.median(_exposures(exposure))
         return matrix

@@ -1,6 +1,8 @@
 """X as the estimators' networks take it, made from a table as read a block at a time."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +10,7 @@ import torch
 from torch import Tensor
 
 from pyroflow.core.rows import blocks, collect
-from pyroflow.nn.standardizer import Standardizer
-from pyroflow.recipes.gaussian import MAX_ROWS, Tails
+from pyroflow.nn.standardizer import MAX_ROWS, RobustStandardizer, Standardizer
 from pyroflow.tables.outliers import ordinary_range
 from pyroflow.tables.schema import Matrix, Schema
 
@@ -34,9 +35,14 @@ class Batch(NamedTuple):
 class Inputs:
     """Base of the converters. ``shape`` is that of one converted row."""
 
-    shape: tuple[int, ...]
-    size: int  # entries of a row, before or after
-    continuous: list[int]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        """The entries of a row, before or after."""
+        return math.prod(self.shape)
 
     def __call__(self, rows: np.ndarray) -> Tensor:
         raise NotImplementedError
@@ -82,25 +88,33 @@ class Converted:
         return self.inputs(self.matrix[index.numpy() if isinstance(index, Tensor) else index])
 
 
+@dataclass(eq=False)
 class Images(Inputs):
     """Images ``(n, channels, height, width)``, with each channel standardised."""
 
-    def __init__(self, matrix: Matrix) -> None:
-        self.shape = matrix.shape[1:]
-        self.size, self.continuous = int(np.prod(self.shape)), []
-        sample = self._finite(matrix[_sample(len(matrix), self.size)])
-        spread, self.loc = torch.std_mean(sample, (0, 2, 3), keepdim=True)
-        self.scale = spread.where(spread > 0, 1)
+    image_shape: tuple[int, ...]
+    units: Standardizer
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Images":
+        shape = matrix.shape[1:]
+        sample = _whole_images(matrix[_sample(len(matrix), math.prod(shape))])
+        return cls(shape, Standardizer(shape[0], 1, 1).double().observe(sample))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.image_shape
 
     def __call__(self, rows: np.ndarray) -> Tensor:
         if rows.shape[1:] != self.shape:
             raise ValueError(f"X has shape {rows.shape}. Pass images of shape {self.shape}.")
-        return ((self._finite(rows) - self.loc) / self.scale).clamp(-_LIMIT, _LIMIT).float()
+        return self.units(_whole_images(rows)).clamp(-_LIMIT, _LIMIT).float()
 
-    def _finite(self, rows: np.ndarray) -> Tensor:
-        if not (images := torch.from_numpy(rows)).isfinite().all():
-            raise ValueError("X holds NaN or infinity, but images must be whole. Fill them in.")
-        return images
+
+def _whole_images(rows: np.ndarray) -> Tensor:
+    if not (images := torch.from_numpy(rows)).isfinite().all():
+        raise ValueError("X holds NaN or infinity, but images must be whole. Fill them in.")
+    return images
 
 
 class OneHot(NamedTuple):
@@ -117,57 +131,122 @@ class OneHot(NamedTuple):
     surprise: float
 
 
+class Scaling(NamedTuple):
+    """Standardises some ``columns``, with heavy ``tails`` drawn in.
+
+    Columns with such tails also come in any ``linear_units``, so that trends can be followed.
+    """
+
+    columns: list[int]
+    tails: RobustStandardizer
+    units: Standardizer
+    linear_units: Standardizer | None
+
+    @classmethod
+    def of(cls, columns: list[int], sample: Tensor, extent: Tensor) -> "Scaling":
+        tails = RobustStandardizer.of(sample)
+        # Mostly-zero columns are like bits: scaled up, only the rare ones would count.
+        rare = (sample == tails.loc).double().mean(0) > 0.9
+        tails.spread = extent.where(rare, tails.spread)
+        tails.heavy &= ~rare
+        units = Standardizer(len(rare), only=~rare).double().observe(tails(sample))
+        return cls(columns, tails, units, Standardizer(len(rare)).double().observe(sample))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        given = x[:, self.columns]
+        x[:, self.columns] = self.units(self.tails(given))
+        if self.linear_units is None:
+            return x
+        return torch.cat([x, self.linear_units(given)[:, self.tails.heavy]], 1)
+
+
+@dataclass(eq=False)
 class Features(Inputs):
     """A table's numbers with their gaps filled, flags for those gaps, and categories as 0/1.
 
     What a network learns of a gap or a rare category is trusted by degrees, as more training rows
     show it. The rest of the weight goes to completions by the values of other rows, the donors.
 
-    Args:
-        schema: That of ``matrix``.
-        matrix: The training rows.
-        scaled: Standardise the numbers, into float32. Otherwise they stay as read.
-        most_categories: The most labels of a column that get a feature of their own.
+    Attributes:
+        values: The positions of the columns of numbers that vary.
+        fills: What stands in their gaps.
+        limits: What they are clipped to.
+        flags: The positions of the columns whose gaps get a feature.
+        categories: By position.
+        constants: By position, the one value of a column that had no other.
+        gap_trust: For each column.
+        sources: For each feature before any scaling, the position of its column.
+        scaled: Whether the features are standardised, and in float32.
+        donors: Their features.
     """
 
-    def __init__(
-        self, schema: Schema, matrix: Matrix, *, scaled: bool, most_categories: int = 999
-    ) -> None:
+    values: np.ndarray
+    fills: np.ndarray
+    limits: tuple[np.ndarray, np.ndarray]
+    flags: np.ndarray
+    categories: dict[int, OneHot]
+    constants: dict[int, float]
+    gap_trust: np.ndarray
+    sources: np.ndarray
+    scaled: bool
+    scaling: Scaling | None = None
+    donors: Any = None
+
+    @classmethod
+    def of(
+        cls, schema: Schema, matrix: Matrix, *, scaled: bool, most_categories: int = 999
+    ) -> "Features":
+        """For training rows. Up to ``most_categories`` labels of a column get a feature each."""
         columns = dict(enumerate(schema.columns))
         numeric = {at: c for at, c in columns.items() if c.kind not in ("category", "ignore")}
-        self.gap_trust = _trust(np.array([column.gaps for column in schema.columns]))
-        self.values = np.array([at for at, c in numeric.items() if c.low < c.high], int)
-        self.flags = np.array([at for at in numeric if self.gap_trust[at] > _LEVELS[0]], int)
-        self.constants = {at: c.low for at, c in numeric.items() if c.low == c.high}
-        sources, self.categories = [*self.values, *self.flags], {}
+        gap_trust = _trust(np.array([column.gaps for column in schema.columns]))
+        values = np.array([at for at, c in numeric.items() if c.low < c.high], int)
+        flags = np.array([at for at in numeric if gap_trust[at] > _LEVELS[0]], int)
+        constants = {at: c.low for at, c in numeric.items() if c.low == c.high}
+        sources, categories = [*values, *flags], {}
         for at, column in columns.items():
             if column.kind == "category":
-                self.categories[at] = hot = _one_hot(column, len(sources), most_categories)
+                categories[at] = hot = _one_hot(column, len(sources), most_categories)
                 sources += [at] * max(0, hot.slots.max() + 1 - len(sources))
-        self.sources = np.array(sources or [0])  # a network needs one input, if only of zeros
-        self.size = max(len(self.sources), len(columns))
-        sample = matrix[_sample(len(matrix), self.size)]
-        low, high = np.reshape(
-            [(numeric[at].low, numeric[at].high) for at in self.values], (-1, 2)
-        ).T
-        self.fills = np.ma.median(np.ma.masked_invalid(sample[:, self.values]), 0).filled(low)
-        given = sample[:, self.values]
-        filled = np.where(np.isnan(given), self.fills, given)
-        self.limits = ordinary_range(np.vstack([filled, low, high]))
-        low, high = np.clip([low, high], *self.limits)
-        self.scaling, self.continuous = None, []
+        sample = matrix[_sample(len(matrix), max(len(sources), len(columns)))]
+        ranges = np.reshape([(numeric[at].low, numeric[at].high) for at in values], (-1, 2)).T
+        numbers = np.ma.masked_invalid(sample[:, values])
+        fills = np.ma.median(numbers, 0).filled(ranges[0])
+        limits = ordinary_range(np.vstack([numbers.filled(fills), ranges]))
+        parts = flags, categories, constants, gap_trust
+        # A network needs one input, if only of zeros.
+        features = cls(values, fills, limits, *parts, np.array(sources or [0]), scaled)
         if scaled:
-            values = self._expanded(sample)[:, : len(self.values)]
-            are_bits = (
-                (low == 0) & (high == 1) & ((values % 1 == 0) | (values == self.fills)).all(0)
-            )
-            self.continuous = np.flatnonzero(~are_bits).tolist()
-        if self.continuous:
-            extent = torch.tensor(high - low)[self.continuous]
-            self.scaling = Scaling(torch.tensor(values[:, self.continuous]), extent)
-            self.sources = np.r_[self.sources, self.sources[self.continuous][self.scaling.linear]]
-        self.scaled, self.shape = scaled, (len(self.sources),)
-        self.donors = self(sample[np.linspace(0, len(sample) - 1, DONORS).astype(int)])
+            features.scaling = features._scaling(sample, *ranges.clip(*limits))
+        features.donors = features(sample[np.linspace(0, len(sample) - 1, DONORS).astype(int)])
+        return features
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self._all_sources),)
+
+    @property
+    def size(self) -> int:
+        return max(len(self.sources), len(self.gap_trust))
+
+    @property
+    def continuous(self) -> list[int]:
+        """The features that are neither bits nor one-hot."""
+        return [] if self.scaling is None else self.scaling.columns
+
+    @property
+    def _all_sources(self) -> np.ndarray:
+        if self.scaling is None or self.scaling.linear_units is None:
+            return self.sources
+        linear = self.sources[self.continuous][self.scaling.tails.heavy.numpy()]
+        return np.concatenate([self.sources, linear])
+
+    def _scaling(self, sample: np.ndarray, low: np.ndarray, high: np.ndarray) -> Scaling | None:
+        values = self._expanded(sample)[:, : len(self.values)]
+        are_bits = (low == 0) & (high == 1) & ((values % 1 == 0) | (values == self.fills)).all(0)
+        if not (columns := np.flatnonzero(~are_bits).tolist()):
+            return None
+        return Scaling.of(columns, *map(torch.tensor, (values[:, columns], (high - low)[columns])))
 
     def __call__(self, rows: np.ndarray) -> Tensor:
         return self._features(rows, self.trust(rows))
@@ -179,7 +258,7 @@ class Features(Inputs):
         trust = np.where(gaps, self.gap_trust, 1.0)
         for at, hot in self.categories.items():
             trust[:, at] = hot.trust[_states(rows[:, at])]
-        return None if trust.min() > _LEVELS[-1] else trust[:, self.sources]
+        return None if trust.min() > _LEVELS[-1] else trust[:, self._all_sources]
 
     def surprise(self, rows: np.ndarray) -> np.ndarray:
         """A constant that has changed, or an unseen category."""
@@ -202,9 +281,7 @@ class Features(Inputs):
 
     def _expanded(self, rows: np.ndarray) -> np.ndarray:
         count, flags = len(self.values), len(self.flags)
-        x = np.zeros(
-            (len(rows), len(self.sources) - len(self.scaling.linear if self.scaling else ()))
-        )
+        x = np.zeros((len(rows), len(self.sources)))
         numbers = rows if count == rows.shape[1] else rows[:, self.values]
         x[:, :count] = np.where(np.isnan(numbers), self.fills, numbers).clip(*self.limits)
         x[:, count : count + flags] = np.isnan(rows[:, self.flags])
@@ -217,10 +294,7 @@ class Features(Inputs):
         x = torch.from_numpy(self._expanded(rows))
         if not self.scaled:
             return x
-        if self.scaling is not None:
-            x[:, self.continuous], linear = self.scaling(x[:, self.continuous])
-            x = torch.cat([x, linear], 1)
-        x = x.clamp_(-_LIMIT, _LIMIT).float()
+        x = (x if self.scaling is None else self.scaling(x)).clamp_(-_LIMIT, _LIMIT).float()
         return x if trust is None else x.masked_fill_(torch.from_numpy(trust < _LEVELS[0]), 0)
 
     def _batches(self, positions: np.ndarray, rows: np.ndarray, most: int) -> Iterator[Batch]:
@@ -236,23 +310,6 @@ class Features(Inputs):
             yield Batch(positions[at], x[at], [*map(x[at].where, kept, self.donors)])
         if not doubtful.all():
             yield Batch(positions[~doubtful], x[~doubtful], [x[~doubtful]])
-
-
-class Scaling:
-    """Standardises, with heavy tails drawn in. Those columns also come as they are, for trends."""
-
-    def __init__(self, sample: Tensor, extent: Tensor) -> None:
-        self.tails = Tails(sample)
-        # Mostly-zero columns are like bits: scaled up, only the rare ones would count.
-        rare = (sample == self.tails.centre).double().mean(0) > 0.9
-        self.tails.width = extent.where(rare, self.tails.width)
-        self.tails.heavy &= ~rare
-        self.linear = self.tails.heavy.nonzero()[:, 0].tolist()
-        self.units = Standardizer(len(rare), only=~rare).double().observe(self.tails(sample))
-        self.linear_units = Standardizer(len(rare)).double().observe(sample)
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.units(self.tails(x)), self.linear_units(x)[:, self.linear]
 
 
 def _trust(rows: Any) -> Any:

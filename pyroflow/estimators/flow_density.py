@@ -14,6 +14,7 @@ from pyroflow.estimators.base import fit_method
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold
+from pyroflow.nn.support import Support
 from pyroflow.tables.frames import as_pandas
 from pyroflow.tables.schema import Matrix
 from pyroflow.tables.supports import chosen_support
@@ -105,6 +106,10 @@ class FlowDensity(DensityMixin, FlowEstimator):
         )
 
     @property
+    def support_(self) -> Support:
+        return self.schemas_["X"].support
+
+    @property
     def _is_flat(self) -> bool:
         return isinstance(self.manifold, Euclidean | None)
 
@@ -121,8 +126,7 @@ class FlowDensity(DensityMixin, FlowEstimator):
             name, context = schema.columns[at].name, Matrix(others) if others else None
             choices = (self._kinds(), self.target) if self._is_flat else ({}, "real")
             found[at] = chosen_support("X", name, values[:, at], *choices, context=context)
-        self.schemas_["X"] = schema = schema.with_supports(found)
-        self.support_ = schema.support
+        self.schemas_["X"] = schema.with_supports(found)
 
     def _for_training(self, matrix: Matrix) -> tuple[Tensor, None]:
         points = self._points(matrix)

@@ -17,8 +17,11 @@ from pyroflow.recipes.density import FittedDensity
 
 
 class FlowEstimator(Estimator):
-    support_: Support
     _allowed: ClassVar = {}
+
+    @property
+    def support_(self) -> Support:
+        raise NotImplementedError
 
     def _latents(self, values: Tensor) -> Tensor:
         """What the flow trains on: spread over each value's cell, so that no spike can pay."""
@@ -33,7 +36,7 @@ class FlowEstimator(Estimator):
         order = torch.randperm(len(rows[0]))
         kept, held = split_rows(order, groups, given=held_out is not None)
         values, context = take_rows(rows, order)
-        density = FittedDensity(values, context, space)
+        density = FittedDensity.of(values, context, space)
         validation = held_out or take_rows(rows, held)
         self.history_ = density.train_on(
             take_rows(rows, kept), validation, self.max_steps, **self._fit_options

@@ -71,7 +71,7 @@ class FlowRegressor(Regressor, FlowEstimator):
         """Fit to ``X`` and ``y``. Stopping uses ``X_val``, or whole ``groups``, or random rows."""
         self._check_supervised(y, X_val, y_val)
         matrix, schema = self._learn_table(X), self.schemas_["X"]
-        self.inputs_ = Features(schema, matrix, scaled=False, most_categories=FEW_CATEGORIES)
+        self.inputs_ = Features.of(schema, matrix, scaled=False, most_categories=FEW_CATEGORIES)
         y, held_out = self._learn_targets(y, matrix), None
         self._check_kinds()
         if X_val is not None:

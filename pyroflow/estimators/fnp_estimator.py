@@ -27,7 +27,7 @@ MANY_CLASSES = 300  # with each so many more, a row in doubt gets fewer completi
 BLOCK_PARAMETERS = 2**19  # of all members, for the rows of a block
 
 
-class _Start(NamedTuple):
+class WarmStart(NamedTuple):
     """Where a warm start begins: each fold's program, and the keys of the rows on its two sides."""
 
     programs: list[ResidualFNP]
@@ -35,7 +35,7 @@ class _Start(NamedTuple):
 
 
 class FNPEstimator(Estimator):
-    start_: _Start
+    start_: WarmStart
     inputs_: Inputs
     references_: np.ndarray
     _allowed: ClassVar = {"accept_sparse": "csr", "allow_nd": True}
@@ -165,7 +165,9 @@ class FNPEstimator(Estimator):
         self._learn_y(y, matrix)
         self._check_kinds()
         schema = self.schemas_.get("X")
-        self.inputs_ = Images(matrix) if schema is None else Features(schema, matrix, scaled=True)
+        self.inputs_ = (
+            Images.of(matrix) if schema is None else Features.of(schema, matrix, scaled=True)
+        )
         return matrix
 
     def _examples(self, matrix: Matrix, y: Any, weight: Tensor) -> Examples:
@@ -190,7 +192,7 @@ class FNPEstimator(Estimator):
         return torch.cat([row_keys(data.x[data.positions[part]]) for part in parts])
 
     def _folds(
-        self, data: Examples, groups: Any, given: bool, start: _Start | None
+        self, data: Examples, groups: Any, given: bool, start: WarmStart | None
     ) -> tuple[list[Split], list[Split]]:
         """The folds' positions and keys; none if ``start`` cannot go on with these rows."""
         rows, y = data.positions, data.y
@@ -228,10 +230,11 @@ class FNPEstimator(Estimator):
             starts = self.start_.programs[: len(folds)]
         else:
             classes = len(getattr(self, "classes_", ())) or None
-            starts = [ensemble.build(kept, classes, self.inputs_.continuous)] * len(folds)
+            continuous = self.inputs_.continuous if isinstance(self.inputs_, Features) else []
+            starts = [ensemble.build(kept, classes, continuous)] * len(folds)
         fitted = ensemble.train(starts, data, folds, given, plan)
         self.history_, self.references_ = fitted.history, fitted.references.numpy()
-        self.start_ = _Start(fitted.runs, keys[: len(fitted.runs)])
+        self.start_ = WarmStart(fitted.runs, keys[: len(fitted.runs)])
         self.validation_novelty_ = fitted.held_out_novelty.sort().values.double().numpy()
         # In float64 a row's answer does not depend on its block. Convolutions would be too slow.
         self.program_ = (fitted.program if images else fitted.program.double()).eval()

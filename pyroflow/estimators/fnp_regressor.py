@@ -1,5 +1,6 @@
 """Regression with an FNP."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from pyroflow.core.checks import check_size
 from pyroflow.estimators.features import DONORS, Batch
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.estimators.targets import Regressor
+from pyroflow.nn.standardizer import Standardizer
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.processes.residual.observed import ObservedOutcome
 from pyroflow.processes.residual.uncertainty import WAVES, Functions, Uncertainty, split_variance
@@ -85,7 +87,7 @@ class FNPRegressor(FNPEstimator, Regressor):
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Independent draws of y: ``(n_samples, rows[, targets])``."""
         matrix = self._read(X)
-        check_size("n_samples", n_samples, len(matrix) * len(self.target_scale_))
+        check_size("n_samples", n_samples, len(matrix) * math.prod(self.target_shape_))
         generator = np.random.default_rng(self._seed(random_state))
         (draws,) = self._summarise(
             matrix, lambda f: [f.distribution.draw(n_samples, generator).transpose(0, 1)]
@@ -97,7 +99,7 @@ class FNPRegressor(FNPEstimator, Regressor):
 
         The same ``random_state`` and ``n_samples`` give the same functions, at whichever rows.
         """
-        matrix, targets = self._read(X), len(self.target_scale_)
+        matrix, targets = self._read(X), math.prod(self.target_shape_)
         functions = Functions(
             check_size("n_samples", n_samples, max(len(matrix), 2 * WAVES) * targets),
             DONORS * self.program_.outcome.members,
@@ -122,17 +124,17 @@ class FNPRegressor(FNPEstimator, Regressor):
 
     def _forecast(self, batch: Batch) -> Forecast:
         latent = super()._forecast(batch)
-        units = map(torch.from_numpy, (self.target_loc_, self.target_scale_))
-        outcome = ObservedOutcome(latent.outcome, next(units), next(units), self.support_)
+        units = self.target_units_
+        outcome = ObservedOutcome(latent.outcome, units.loc, units.scale, self.support_)
         return latent._replace(outcome=outcome, log_weights=latent.log_weights.double())
 
     def _learn_y(self, y: Any, matrix: Matrix) -> None:
         y = self._learn_targets(y, matrix).numpy()
         # The program has units of its own; these only bring y within reach of float32.
-        self.target_loc_ = np.median(y, 0)
-        scale = np.abs(y - self.target_loc_).mean(0)
-        constant = 1e-6 * np.where(self.target_loc_ == 0, 1, np.abs(self.target_loc_))
-        self.target_scale_ = np.where(scale > 0, scale, constant)
+        scale = np.abs(y - (centre := np.median(y, 0))).mean(0)
+        constant = 1e-6 * np.where(centre == 0, 1, np.abs(centre))
+        spread = np.where(scale > 0, scale, constant)
+        self.target_units_ = Standardizer.fixed(torch.tensor(centre), torch.tensor(spread))
 
     def _continues(self, earlier: dict[str, Any]) -> bool:
         before, now = (
@@ -141,8 +143,8 @@ class FNPRegressor(FNPEstimator, Regressor):
         )
         if before != now or earlier["target_shape_"] != self.target_shape_:
             return False
-        ratio = self.target_scale_ / earlier["target_scale_"]
-        shift = np.abs(self.target_loc_ - earlier["target_loc_"]) / self.target_scale_
+        units, former = self.target_units_, earlier["target_units_"]
+        ratio, shift = units.scale / former.scale, units(former.loc).abs()
         return ((ratio > 1 / 2) & (ratio < 2) & (shift < 1)).all() and super()._continues(earlier)
 
     def _convert_y(self, y: Any, rows: int) -> Tensor:
@@ -151,6 +153,5 @@ class FNPRegressor(FNPEstimator, Regressor):
     def _for_training(self, data: Examples, like: Examples) -> Examples:
         if data is not like:
             self.schemas_["y"].report_outside(data.y)
-        latents = ensemble.latents(data.y, like.y, self.support_).numpy()
-        standard = (latents - self.target_loc_) / self.target_scale_
-        return data._replace(y=torch.tensor(standard, dtype=torch.get_default_dtype()))
+        latents = ensemble.latents(data.y, like.y, self.support_)
+        return data._replace(y=self.target_units_(latents).to(torch.get_default_dtype()))

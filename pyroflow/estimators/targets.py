@@ -22,7 +22,10 @@ class Regressor(RegressorMixin, Estimator):
     """One target or several, which may come by name in any order."""
 
     target: Any
-    support_: Support
+
+    @property
+    def support_(self) -> Support:
+        return self.schemas_["y"].support
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R^2 of :meth:`predict`."""
@@ -85,7 +88,7 @@ class Regressor(RegressorMixin, Estimator):
         }
         library = library_of(y) if self.target_shape_ else "numpy"
         schema = schema.with_supports(found)._replace(library=library)
-        self.schemas_, self.support_ = self.schemas_ | {"y": schema}, schema.support
+        self.schemas_ = self.schemas_ | {"y": schema}
         return torch.tensor(values)
 
     def _choices(self, names: list[Any]) -> dict[Any, Any]:

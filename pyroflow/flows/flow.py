@@ -120,6 +120,10 @@ class Flow(Module, KeepsOnHost):
         self.units = Standardizer(*(field.units_shape(shape) if flat else shape), only=only)
         self.register_buffer("distilled_steps", torch.zeros(()))
 
+    def derived_arguments(self) -> dict[str, Any]:
+        features = self.space if self.support is None else self.shape
+        return {"features": features, "source": self.source.given, "hidden": ..., "depth": ...}
+
     def forward(self, context: Tensor | None = None) -> Any:
         """The distribution given ``context`` ``(..., *C)``; its batch shape is ``(...)``."""
         if self.context_shape is None and context is not None:

@@ -30,6 +30,11 @@ class Source(nn.Module):
             return _DistributionSource(source, space)
         return _DataSource(source, space)
 
+    @property
+    def given(self) -> Any:
+        """What :meth:`of` was given."""
+        return None
+
     def sample(self, count: int) -> Tensor:
         return self.space.noise((count,), dtype=self.units.loc.dtype, device=self.units.loc.device)
 
@@ -69,6 +74,10 @@ class _DistributionSource(Source):
         # Quantiles stand in for the mean and deviation, which a heavy tail may not have.
         self.units.observe(draws.sort(0).values[[162, 861]]).settle()
 
+    @property
+    def given(self) -> Any:
+        return self.distribution.base_dist
+
     def sample(self, count: int) -> Tensor:
         return self._standardized(self.distribution.sample((count,)))
 
@@ -96,6 +105,10 @@ class _DataSource(Source, HoldsData):
         self.register_buffer("rows", rows.detach().to(self.units.loc, copy=True))
         check_points("source", self.rows, space)
         self.units.observe(self.rows).settle()
+
+    @property
+    def given(self) -> Any:
+        return self.rows
 
     def sample(self, count: int) -> Tensor:
         return self._standardized(self.rows[torch.randint(len(self.rows), (count,))])

@@ -7,6 +7,7 @@ import torch
 from pyro.distributions.torch_distribution import MaskedDistribution
 from torch import Tensor
 
+from pyroflow.core import private
 from pyroflow.core.pending import Pending
 from pyroflow.flows.flow import Flow
 
@@ -36,7 +37,7 @@ def _observe(site: Any, matched: Any) -> None:
     given = value
     while distribution is not matched:
         if isinstance(distribution, MaskedDistribution):
-            mask = mask & distribution._mask
+            mask = mask & private.mask_of(distribution)
         for transform in reversed(getattr(distribution, "transforms", ())):
             given, value = value, transform.inv(value)
         inner = distribution.base_dist

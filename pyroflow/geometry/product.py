@@ -36,6 +36,9 @@ class Product(Manifold):
         self.num_fields = self.copies * sum(factor.num_fields for factor in factors)
         self.rule = "joined from " + "; and ".join(factor.rule for factor in factors)
 
+    def derived_arguments(self) -> dict[str, Any]:
+        return {"copies": self.copies if len(self.shape) > 1 else None}
+
     def join(self, *parts: Tensor) -> Tensor:
         """Points from one tensor per factor, each in that factor's own shape."""
         if len(parts) != len(self.factors):
@@ -125,6 +128,9 @@ class RigidFrames(Product):
 
     def __init__(self, count: int) -> None:
         super().__init__(Rotations(), Euclidean(3), copies=check_count("count", count))
+
+    def derived_arguments(self) -> dict[str, Any]:
+        return {"count": self.copies}
 
 
 def _flat(parts: list[Tensor]) -> Tensor:

@@ -66,7 +66,7 @@ def amortize(
         check_count("steps", steps)
     if not isinstance(args, tuple):
         raise TypeError(f"args is a {type(args).__name__}. Pass the model's arguments as a tuple.")
-    simulator = Simulator(model, (args, dict(kwargs or {})), latents, observed, parallel)
+    simulator = Simulator(model, (args, dict(kwargs or {})), parallel).survey(latents, observed)
     check_size("num_simulations", num_simulations, sum(map(math.prod, simulator.shapes.values())))
     vectors, context = pairs = simulator.simulate(num_simulations)
     if (count := len(vectors)) < MIN_SIMULATIONS:
@@ -75,7 +75,7 @@ def amortize(
         )
     if encoder is None and simulator.items:
         encoder = SetEncoder(context.shape[-1])
-    density = FittedDensity(*pairs, encoder=encoder)
+    density = FittedDensity.of(*pairs, encoder=encoder)
     density.flow.to(simulator.device)
     held = validation_size(count)
     training, validation = take_rows(pairs, slice(held, None)), take_rows(pairs, slice(held))
@@ -189,9 +189,3 @@ class AmortizedGuide(Module):
         if (after := flow._apply(*args, **kwargs).units.loc.device) != before:
             self.simulator.move(after)
         return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for part in self.density.children():  # earlier pickles had all of them on the device
-            if part is not self.density.flow:
-                part.cpu()

@@ -1,6 +1,7 @@
 """A user's model as a simulator of flat latent vectors and observations."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,10 +10,10 @@ import torch
 from pyro import poutine
 from torch import Tensor
 from torch.distributions import Transform, biject_to
-from torch.utils._pytree import tree_flatten, tree_map_only
 
 from pyroflow.core.checks import check_finite
 from pyroflow.core.modes import evaluating_all, forked
+from pyroflow.core.private import pytree
 from pyroflow.core.rows import blocks
 from pyroflow.inference.handlers import Assign, Redraw, Until
 from pyroflow.inference.site_checks import (
@@ -46,22 +47,35 @@ class _Prototype(NamedTuple):
     transforms: dict[str, Transform]
 
 
+@dataclass(eq=False)
 class Simulator:
     """Which sites of a model are inferred and which observed, and how they lie in flat vectors.
 
     Latents are laid out unconstrained, each through its own support in that very draw, so that a
     bound may depend on another latent. Vectors and contexts are float64, and so stay on the CPU.
+
+    Attributes:
+        depth: The model's plate dimensions.
+        sizes: Of each latent, unconstrained.
+        items: How many exchangeable items are observed; 0 if the observations are no such plate.
+        example: A fingerprint of the model, unless that has noise which no seed repeats.
     """
 
-    def __init__(
-        self,
-        model: Callable[..., Any],
-        arguments: tuple[tuple[Any, ...], dict[str, Any]],
-        latents: Iterable[str] | None,
-        observed: Iterable[str] | None,
-        parallel: bool,
-    ) -> None:
-        self.model, self.arguments, self.parallel = model, arguments, parallel
+    model: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    parallel: bool
+    observed: list[str] = field(default_factory=list)
+    latents: list[str] = field(default_factory=list)
+    depth: int = 0
+    shapes: dict[str, torch.Size] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)
+    dtype: torch.dtype = torch.float32
+    items: int = 0
+    example: Tensor | None = None
+
+    def survey(self, latents: Iterable[str] | None, observed: Iterable[str] | None) -> "Simulator":
+        """Set the other attributes from trial runs, and refuse a model that cannot be amortised."""
+        arguments = self.arguments
         sites = self.seeded_run(arguments, 0)
         were_data = [name for name, site in sites.items() if "was_observed" in site["infer"]]
         self.observed = were_data if observed is None else list(observed)
@@ -82,8 +96,9 @@ class Simulator:
         example, again = (self._fingerprint(arguments, range(FINGERPRINT_RUNS)) for _ in range(2))
         self.example = example if _same(example, again) else None
         self._check_supports(sites)
-        if parallel:
+        if self.parallel:
             self._check_broadcasts()
+        return self
 
     @cached_property
     def prototype(self) -> _Prototype:
@@ -106,7 +121,9 @@ class Simulator:
 
     def move(self, device: torch.device) -> None:
         """Put the example's tensors on ``device``."""
-        self.arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
+        self.arguments = pytree.tree_map_only(
+            Tensor, lambda tensor: tensor.to(device), self.arguments
+        )
         vars(self).pop("prototype", None)
 
     def assign(self, vectors: Tensor, *, as_guide: bool = False) -> Assign:
@@ -312,7 +329,10 @@ def _like(example: Any, value: Any) -> Any:
 def _differ_in_data_only(example: Any, arguments: Any, sites: dict[str, Any]) -> bool:
     """Whether each argument equals the example's, or is itself what one of ``sites`` observes."""
     data = {id(site["infer"]["obs"]) for site in sites.values() if "obs" in site["infer"]}
-    (ours, our_layout), (theirs, their_layout) = tree_flatten(example), tree_flatten(arguments)
+    (ours, our_layout), (theirs, their_layout) = (
+        pytree.tree_flatten(example),
+        pytree.tree_flatten(arguments),
+    )
     return our_layout == their_layout and all(
         a is b or id(b) in data or (torch.is_tensor(a) and torch.is_tensor(b) and a.equal(b))
         for a, b in zip(ours, theirs, strict=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from pyroflow.core.private import TorchDispatchMode, pytree
 
 # These take a tensor's values without the dispatcher's seeing it.
 _READS = {"numpy", "tolist", "__array__", "__dlpack__", "__float__", "__index__"}
@@ -77,14 +77,14 @@ class _Taint(TorchDispatchMode):
         return result
 
     def mark(self, values: Any) -> None:
-        for value in tree_leaves(values):
+        for value in pytree.tree_leaves(values):
             if (memory := _memory(value)) is None:
                 self.escaped = True
             else:
                 self.marked.add(memory)
 
     def reaches(self, values: Any) -> bool:
-        return not self.marked.isdisjoint(map(_memory, tree_leaves(values)))
+        return not self.marked.isdisjoint(map(_memory, pytree.tree_leaves(values)))
 
 
 class _Undispatched(TorchFunctionMode):

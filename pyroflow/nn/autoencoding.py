@@ -43,7 +43,8 @@ class Encoder(nn.Module):
         convolutional: bool = False,
     ) -> None:
         super().__init__()
-        self.shape = event_shape(shape)
+        self.shape, self.context = event_shape(shape), context
+        self.hidden, self.depth, self.convolutional = hidden, depth, convolutional
         self.residual = _Residual(hidden, depth)
         self.first: nn.Module
         self.of_gaps = self.of_context = None
@@ -109,7 +110,8 @@ class Decoder(nn.Module):
         convolutional: bool = False,
     ) -> None:
         super().__init__()
-        self.shape = event_shape(shape)
+        self.inputs, self.shape = inputs, event_shape(shape)
+        self.hidden, self.depth, self.convolutional = hidden, depth, convolutional
         self.residual = _Residual(hidden, depth)
         self.first = nn.Linear(check_count("inputs", inputs), hidden)
         self.bias = nn.Parameter(torch.zeros(math.prod(self.shape)))

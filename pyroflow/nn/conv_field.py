@@ -30,6 +30,7 @@ class ConvField(Field):
         if not isinstance(shape, tuple) or len(shape) != 3:
             raise ValueError(f"shape is {shape!r}. Pass (channels, height, width).")
         channels, height, width = (check_count("A size in shape", size) for size in shape)
+        self.shape, self.context, self.hidden = shape, context, hidden
         widths = [check_count("hidden", hidden) * factor for factor in (1, 2, 4)]
         self.enter = nn.ModuleList(
             nn.Conv2d(before, after, 3, 2 if scale else 1, 1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, silu
 
 from pyroflow.core.checks import check_count, check_positive
-from pyroflow.core.rows import spare
+from pyroflow.core.rows import out_buffer
 from pyroflow.nn.fields import Field, clock
 from pyroflow.nn.networks import MLP
 
@@ -54,14 +54,15 @@ class DenseField(Field):
         max_frequency: float = 0.0,
     ) -> None:
         super().__init__()
-        self.flat = outputs is None
+        self.features, self.context, self.hidden, self.depth = features, context, hidden, depth
+        self.outputs, self.max_frequency, self.flat = outputs, max_frequency, outputs is None
         self.closed_form = self.flat and depth == 2
         outputs = check_count("features", features) if outputs is None else outputs
-        self.sizes = [check_count("hidden", hidden)] * 2 * check_count("depth", depth, 2)
-        self.sizes += [outputs] * 2
-        self.first = nn.Linear(features, hidden, bias=False)
+        self.first = nn.Linear(features, check_count("hidden", hidden), bias=False)
+        check_count("depth", depth, 2)
         self.layers = nn.ModuleList(nn.Linear(hidden, hidden, bias=False) for _ in range(depth - 1))
         self.last = nn.Linear(hidden, outputs, bias=False)
+        self.sizes = [hidden] * 2 * depth + [outputs] * 2
         self.of_time = MLP(6, sum(self.sizes), (64,))
         self.of_context = MLP(context, sum(self.sizes), (hidden, hidden)) if context else None
         waves = hidden // 2 if check_positive("max_frequency", max_frequency, or_zero=True) else 0
@@ -99,10 +100,12 @@ class DenseField(Field):
             loops = first @ last
             (second,) = cast(Iterable[nn.Linear], self.layers)
             through = (slopes[1] @ (second.weight * loops.T)).add_(loops.diagonal())
-            return output, torch.mul(through, slopes[0], out=spare(through)).sum(-1) + skip
+            return output, torch.mul(through, slopes[0], out=out_buffer(through)).sum(-1) + skip
         tangents = (first.T if directions is None else directions @ first.T) * slopes[0][:, None]
         for layer, slope in zip(self.layers, slopes[1:], strict=True):
-            tangents = torch.addcmul(tangents, layer(tangents), slope[:, None], out=spare(tangents))
+            tangents = torch.addcmul(
+                tangents, layer(tangents), slope[:, None], out=out_buffer(tangents)
+            )
         return output, tangents.flatten(1) @ last.flatten() + skip
 
     def _on_rows(self, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | float]:
@@ -119,7 +122,7 @@ class DenseField(Field):
         *hidden, gain, shift = modulation.split(self.sizes, -1)
         h = self._first_layer(self.first(x), hidden[0], hidden[1], t, slopes)
         for layer, a, b in zip(self.layers, hidden[2::2], hidden[3::2], strict=True):
-            h = torch.add(h, _activate(layer(h), a, b, slopes), out=spare(h))
+            h = torch.add(h, _activate(layer(h), a, b, slopes), out=out_buffer(h))
         if not self.flat:
             return self.last(h) + shift, 0.0
         return self.last(h) + torch.addcmul(shift, gain, x), gain.sum(-1)
@@ -139,11 +142,11 @@ class DenseField(Field):
 
 
 def _activate(z: Tensor, gain: Tensor, shift: Tensor, slopes: list[Tensor] | None) -> Tensor:
-    z = torch.addcmul(shift, gain, z, out=spare(z))
+    z = torch.addcmul(shift, gain, z, out=out_buffer(z))
     if slopes is None:
-        return silu(z, inplace=spare(z) is not None)
+        return silu(z, inplace=out_buffer(z) is not None)
     gate = z.sigmoid()
-    value = torch.mul(z, gate, out=spare(z))
-    slope = torch.lerp(value, z.new_ones(()), gate, out=spare(gate))
-    slopes.append(torch.mul(slope, gain, out=spare(slope)))
+    value = torch.mul(z, gate, out=out_buffer(z))
+    slope = torch.lerp(value, z.new_ones(()), gate, out=out_buffer(gate))
+    slopes.append(torch.mul(slope, gain, out=out_buffer(slope)))
     return value

@@ -29,6 +29,9 @@ class _Head(Module):
         self.context = check_count("context", context)
         self.network = MLP(context, math.prod(shape), hidden) if network is None else network
 
+    def derived_arguments(self) -> dict[str, Any]:
+        return {"features": self.shape, "hidden": ...}
+
     def outputs(self, context: Tensor) -> Tensor:
         check_finite("context", check_trailing("context", context, (self.context,)))
         outputs = self.network(
@@ -74,6 +77,9 @@ class NormalHead(_Head):
         self.min_scale = check_positive("min_scale", min_scale)
         self.units = Standardizer(*shape)
 
+    def derived_arguments(self) -> dict[str, Any]:
+        return super().derived_arguments() | {"features": self.shape[1:]}
+
     def forward(self, context: Tensor) -> dist.TorchDistribution:
         loc, raw_scale = self.outputs(context).unbind(-len(self.shape))
         scale = (softplus(raw_scale) + self.min_scale) * self.units.scale
@@ -90,8 +96,24 @@ class StudentTHead(NormalHead):
     torch.Size([5])
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        features: int | Sequence[int] = (),
+        *,
+        context: int,
+        hidden: Sequence[int] = (64,),
+        network: nn.Module | None = None,
+        min_scale: float = 1e-3,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            features,
+            context=context,
+            hidden=hidden,
+            network=network,
+            min_scale=min_scale,
+            name=name,
+        )
         self.log_df = nn.Parameter(torch.ones(self.shape[1:]))
 
     def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
@@ -168,6 +190,9 @@ class CategoricalHead(_Head):
         name: str | None = None,
     ) -> None:
         super().__init__((check_count("classes", classes, 2),), context, hidden, network, name)
+
+    def derived_arguments(self) -> dict[str, Any]:
+        return {"classes": self.shape[0], "hidden": ...}
 
     def forward(self, context: Tensor) -> dist.TorchDistribution:
         logits = self.outputs(context)  # torch's own checks fail on an empty batch

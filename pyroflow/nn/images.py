@@ -29,6 +29,7 @@ class ConvEncoder(nn.Module):
         if len(shape) != 3:
             raise ValueError(f"shape is {shape}. Pass (channels, height, width).")
         self.shape = tuple(check_count("A size in shape", size) for size in shape)
+        self.outputs, self.jitter = outputs, jitter
         self.shifts = [round(jitter * size) for size in self.shape[1:]]
         channels, grid = 16, self.shape[1:]
         self.stages = nn.ModuleList([_convolution(self.shape[0], channels)])

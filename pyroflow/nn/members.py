@@ -90,7 +90,8 @@ class PeriodicMLP(nn.Module):
         super().__init__()
         self.inputs = check_count("inputs", inputs)
         self.strength = check_positive("strength", strength, or_zero=True)
-        check_count("members", members)
+        self.hidden, self.members = tuple(hidden), check_count("members", members)
+        self.waves, self.max_frequency = waves, max_frequency
         columns = range(inputs) if periodic is None else periodic
         self.register_buffer("periodic", torch.tensor(list(columns), dtype=torch.long))
         self.register_buffer("pace", _spaced(0.3, max_frequency, members).view(-1, 1, 1, 1))

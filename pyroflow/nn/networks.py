@@ -28,7 +28,7 @@ class MLP(nn.Module):
             *(check_count("A width in hidden", width) for width in hidden),
             check_count("outputs", outputs),
         ]
-        self.inputs = inputs
+        self.inputs, self.outputs, self.hidden = inputs, outputs, tuple(hidden)
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
@@ -49,6 +49,7 @@ class SetEncoder(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
+        self.inputs = inputs
         self.learned, self.linear = MLP(inputs, 16, (64, 64)), MLP(inputs, 16, ())
 
     def forward(self, items: Tensor) -> Tensor:

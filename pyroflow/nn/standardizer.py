@@ -5,7 +5,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from pyroflow.core import private
+
 SETTLED_ROWS = 10_000
+MAX_ROWS = 20_000  # that robust units are taken from
+MIN_TAIL_GAIN = 0.05  # nats a row
 
 
 class KeepsOnHost(nn.Module):
@@ -14,9 +18,9 @@ class KeepsOnHost(nn.Module):
     on_host: ClassVar[str]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        kept = self._buffers[self.on_host]
+        kept = private.buffers_of(self)[self.on_host]
         super()._apply(*args, **kwargs)
-        self._buffers[self.on_host] = kept
+        private.buffers_of(self)[self.on_host] = kept
         return self
 
 
@@ -48,6 +52,19 @@ class Standardizer(KeepsOnHost):
         self.register_buffer("count", torch.zeros(()))
         self.register_buffer("only", only, persistent=False)
 
+    @classmethod
+    def fixed(cls, loc: Tensor, spread: Tensor) -> Self:
+        """With these units, in their dtype."""
+        units = cls(*loc.shape).to(loc)
+        units.loc.copy_(loc)
+        units.spread.copy_(spread)
+        units.settle()
+        return units
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.loc.shape)
+
     @property
     def scale(self) -> Tensor:
         return torch.where(self.spread > 0, self.spread, 1.0)
@@ -61,7 +78,7 @@ class Standardizer(KeepsOnHost):
         self.count.clamp_(min=SETTLED_ROWS)
 
     @torch.no_grad()
-    def observe(self, values: Tensor) -> "Standardizer":
+    def observe(self, values: Tensor) -> Self:
         """Pool the moments of ``values``, of shape ``(..., *shape)``, with those seen so far."""
         if self.settled or not values.numel():
             return self
@@ -83,6 +100,47 @@ class Standardizer(KeepsOnHost):
     def inverse(self, standardized: Tensor) -> Tensor:
         """Back to the data's units."""
         return self.loc + standardized * self.scale
+
+
+class RobustStandardizer(Standardizer):
+    """Units from quantiles, with the tails of the ``heavy`` columns drawn in by asinh."""
+
+    heavy: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__(*shape)
+        self.register_buffer("heavy", torch.zeros(shape, dtype=torch.bool))
+
+    @classmethod
+    def of(cls, rows: Tensor, compress: bool | None = None) -> Self:
+        """For ``(n, D)``, in float64.
+
+        Args:
+            rows: In random order, if they are many.
+            compress: Whether every column is compressed, or none. The default picks the columns
+                that then look clearly more Gaussian.
+        """
+        rows = rows[:MAX_ROWS].double()
+        low, centre, high = rows.quantile(rows.new_tensor([0.16, 0.5, 0.84]), dim=0)
+        width = torch.where(high > low, high - low, rows.std(0).nan_to_num())
+        units = cls.fixed(centre, width.where(width > 0, centre.abs() + (centre == 0)) / 2)
+        units.heavy = (width > 0) & (compress is not False)
+        if compress is None:
+            plain, compressed = (rows - centre) / units.scale, units(rows)
+            stretch = log_stretch(compressed, units.heavy).mean(0)
+            gain = (plain.std(0) / compressed.std(0)).log() - stretch
+            units.heavy &= ~(gain <= MIN_TAIL_GAIN)  # NaN means an overflow
+        return units
+
+    def forward(self, values: Tensor) -> Tensor:
+        return compress(super().forward(values), self.heavy)
+
+    def inverse(self, standardized: Tensor) -> Tensor:
+        return super().inverse(expand(standardized, self.heavy))
+
+    def log_slope(self, standardized: Tensor) -> Tensor:
+        """The log derivative of :meth:`inverse`, entry by entry."""
+        return self.scale.log() + log_stretch(standardized, self.heavy)
 
 
 def compress(z: Tensor, heavy: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, softplus
 
+from pyroflow.core import private
 from pyroflow.core.module import Module
 from pyroflow.nn.standardizer import Standardizer, compress, expand, log_stretch
 from pyroflow.nn.support import Support
@@ -32,12 +33,12 @@ class RowLayout(nn.Module):
         super().__init__()
         for name, value in {**support._asdict(), "heavy": heavy}.items():
             self.register_buffer(name, value)
-        self.sizes, self.levels = [len(heavy), bits, len(levels)], levels
+        self.bits, self.levels, self.sizes = bits, levels, [len(heavy), bits, len(levels)]
         self.output_sizes = [len(heavy), len(heavy), bits, sum(levels)]
 
     @property
     def support(self) -> Support:
-        return Support(*(self._buffers[name] for name in Support._fields))
+        return Support(*(private.buffers_of(self)[name] for name in Support._fields))
 
     def spread_out(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The numbers with tails drawn in, and all else as 0/1 columns. Gaps stay NaN."""
@@ -49,25 +50,28 @@ class RowLayout(nn.Module):
 
 
 class TableInputs(nn.Module):
-    """Rows as a network takes them: near 0 and 1, with NaN at gaps. ``sample`` sets the centre."""
+    """Rows as a network takes them: near 0 and 1, with NaN at gaps."""
 
     centre: Tensor
 
-    def __init__(self, schema: RowLayout, sample: Tensor) -> None:
+    def __init__(self, layout: RowLayout, centre: Tensor) -> None:
         super().__init__()
-        self.schema = schema
-        self.register_buffer("centre", torch.cat(schema.spread_out(sample), -1).nanmean(0))
-        self.centre.nan_to_num_()
+        self.layout = layout
+        self.register_buffer("centre", centre)
+
+    @classmethod
+    def of(cls, layout: RowLayout, sample: Tensor) -> "TableInputs":
+        return cls(layout, torch.cat(layout.spread_out(sample), -1).nanmean(0).nan_to_num())
 
     def forward(self, x: Tensor) -> Tensor:
-        numbers, bits = self.schema.spread_out(x)
+        numbers, bits = self.layout.spread_out(x)
         if numbers.shape[-1]:
             bits = torch.cat([numbers.clamp(-_LIMIT, _LIMIT), bits], -1)
         return bits - self.centre
 
     def usual_outputs(self) -> Tensor:
         """A :class:`TableHead`'s outputs for a model that knows only the columns' means."""
-        count, _, bits, _ = self.schema.output_sizes
+        count, _, bits, _ = self.layout.output_sizes
         loc, bit, share = self.centre.tensor_split([count, count + bits])
         return torch.cat([loc, torch.full_like(loc, -1.5), bit.logit(1e-3), (share + 1e-3).log()])
 
@@ -75,10 +79,16 @@ class TableInputs(nn.Module):
 class CountInputs(nn.Module):
     """Counts or rates as a network takes them: standardised logarithms, with NaN at gaps."""
 
-    def __init__(self, sample: Tensor) -> None:
+    def __init__(self, units: Standardizer) -> None:
         super().__init__()
-        self.units = Standardizer(sample.shape[1]).observe(sample.log1p().nan_to_num())
-        self.units.spread.clamp_(min=0.3)  # or a rare count would shout
+        self.units = units
+
+    @classmethod
+    def of(cls, sample: Tensor) -> "CountInputs":
+        units = Standardizer(sample.shape[1]).observe(sample.log1p().nan_to_num())
+        # A floor, so that a rare count is not scaled up to dominate the input.
+        units.spread.clamp_(min=0.3)
+        return cls(units)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.units(x.log1p()).clamp(-_LIMIT, _LIMIT)
@@ -88,16 +98,16 @@ class TableHead(Module):
     """A conditional over rows of a :class:`RowLayout`, whose columns are independent.
 
     Args:
-        schema: What the columns are.
-        network: Maps the context to ``sum(schema.output_sizes)`` outputs.
+        layout: What the columns are.
+        network: Maps the context to ``sum(layout.output_sizes)`` outputs.
     """
 
-    def __init__(self, schema: RowLayout, network: nn.Module) -> None:
+    def __init__(self, layout: RowLayout, network: nn.Module) -> None:
         super().__init__()
-        self.schema, self.network = schema, network
+        self.layout, self.network = layout, network
 
     def forward(self, context: Tensor) -> TorchDistribution:
-        return Entries(self.schema, self.network(context)).to_event(1)
+        return Entries(self.layout, self.network(context)).to_event(1)
 
 
 class _Parameters(NamedTuple):
@@ -117,17 +127,17 @@ class Entries(TorchDistribution):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
     support = constraints.real
 
-    def __init__(self, schema: RowLayout, outputs: Tensor) -> None:
-        self.schema, self.outputs = schema, outputs
-        super().__init__(torch.Size([*outputs.shape[:-1], sum(schema.sizes)]), validate_args=False)
+    def __init__(self, layout: RowLayout, outputs: Tensor) -> None:
+        self.layout, self.outputs = layout, outputs
+        super().__init__(torch.Size([*outputs.shape[:-1], sum(layout.sizes)]), validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: object = None) -> "Entries":
-        return Entries(self.schema, self.outputs.expand(*batch_shape[:-1], -1))
+        return Entries(self.layout, self.outputs.expand(*batch_shape[:-1], -1))
 
     def log_prob(self, value: Tensor) -> Tensor:
         loc, scale, logits, categories = self._parameters()
         value = value.expand(torch.broadcast_shapes(value.shape, self.batch_shape))
-        numbers, bits, labels = value.split(self.schema.sizes, -1)
+        numbers, bits, labels = value.split(self.layout.sizes, -1)
         parts = [self._number_log_prob(numbers, loc, scale)] if loc.shape[-1] else []
         parts += [-binary_cross_entropy_with_logits(logits.expand_as(bits), bits, reduction="none")]
         for label, scores in zip(labels.unbind(-1), categories, strict=True):
@@ -138,7 +148,7 @@ class Entries(TorchDistribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         loc, scale, logits, categories = self.expand(self.shape(sample_shape))._parameters()
         numbers = self._numbers(loc + scale * torch.rand_like(loc).logit(1e-7))
-        numbers = self.schema.support.on_grid(numbers)
+        numbers = self.layout.support.on_grid(numbers)
         labels = [_categorical(scores).sample()[..., None] for scores in categories]
         return torch.cat([numbers, logits.sigmoid().bernoulli(), *labels], -1)
 
@@ -150,15 +160,15 @@ class Entries(TorchDistribution):
         return torch.cat([self._numbers(loc), logits.sigmoid(), *labels], -1)
 
     def _parameters(self) -> _Parameters:
-        loc, raw_scale, bits, labels = self.outputs.split(self.schema.output_sizes, -1)
-        categories = labels.split(self.schema.levels, -1) if self.schema.levels else ()
+        loc, raw_scale, bits, labels = self.outputs.split(self.layout.output_sizes, -1)
+        categories = labels.split(self.layout.levels, -1) if self.layout.levels else ()
         return _Parameters(loc, softplus(raw_scale) + MIN_SCALE, bits, categories)
 
     def _numbers(self, compressed: Tensor) -> Tensor:
-        return self.schema.support.unrounded(expand(compressed.clamp(-100, 100), self.schema.heavy))
+        return self.layout.support.unrounded(expand(compressed.clamp(-100, 100), self.layout.heavy))
 
     def _number_log_prob(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-        cells, heavy = self.schema.support.cells(x), self.schema.heavy
+        cells, heavy = self.layout.support.cells(x), self.layout.heavy
         has_lower, has_upper = cells.lower.isfinite(), cells.upper.isfinite()
         lower = compress(cells.lower.where(has_lower, cells.point), heavy)
         upper = compress(cells.upper.where(has_upper, cells.point), heavy)

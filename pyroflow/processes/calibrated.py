@@ -31,11 +31,6 @@ class Calibration(HoldsData):
         self.register_buffer("done", torch.tensor(False))
         self.register_buffer("keeps_prior", torch.tensor(False))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, default in Calibration().state_dict().items():  # saved before there was one
-            state.setdefault(prefix + name, default)
-        super()._load_from_state_dict(state, prefix, *args)
-
 
 @dataclasses.dataclass(frozen=True)
 class CalibratedPrior:

@@ -89,6 +89,11 @@ class FNP(Module):
             check_event_shape("reference_y", labels, "likelihood", self.target_shape)
             learn_units(likelihood, labels)
 
+    def derived_arguments(self) -> dict[str, Any]:
+        own = "encoder", "reference_y", "num_data", "u_features", "z_features"
+        of_process = {name: getattr(self.process, name) for name in (*own, "temperature", "prefix")}
+        return of_process | self.process.derived_arguments()
+
     @program_method
     def model(self, x: Rows, y: Rows | None = None) -> Tensor:
         """The process, and then y for the references and for the rows of ``x``."""

@@ -117,6 +117,11 @@ class FPVAE(ReferenceProcess):
     def reference_x(self) -> Tensor:
         return self._references.x
 
+    def derived_arguments(self) -> dict[str, Any]:
+        parts = Observations.of(self.reference.named_rows)._asdict()
+        references = {f"reference_{name}": part for name, part in parts.items()}
+        return super().derived_arguments() | references | {"gaps": self.reference.gaps}
+
     @property
     def _references(self) -> Observations:
         return Observations.of(self.reference.rows)
@@ -421,8 +426,3 @@ class FPVAE(ReferenceProcess):
                     f"prior gives values of shape {shape}, but u_features is {self.u_features}. "
                     "Make the two agree."
                 )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"reference_batch": None, "augment": None} | state)
-        if "calibration" not in self._modules:  # pickled before there was one
-            self.calibration, self._kernels = Calibration().to(self.log_bandwidth), ReferenceCache()

@@ -88,6 +88,9 @@ class ReferenceProcess(Module):
     def reference_x(self) -> Rows:
         return self.reference.rows
 
+    def derived_arguments(self) -> dict[str, Any]:
+        return {"reference_x": self.reference.named_rows, "free_bits": self.multiplier.free_bits}
+
     @property
     def kl_weight(self) -> float:
         """The multiplier on the KL terms in training. Set it, from 0 upward, to anneal."""

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from pyroflow.core import private
 from pyroflow.core.checks import check_count, check_finite, checks_values
 from pyroflow.core.module import HoldsData
+from pyroflow.core.private import pytree
 from pyroflow.core.rows import (
     Deferred,
     Rows,
@@ -17,6 +18,7 @@ from pyroflow.core.rows import (
     deferring,
     map_rows,
     mostly_distinct,
+    name_columns,
     named_tensors,
     row_keys,
     take_rows,
@@ -73,34 +75,46 @@ def as_labels(name: str, y: Rows, classes: int | None, dtype: torch.dtype) -> Te
 class StoredRows(HoldsData):
     """A copy of rows, held in buffers so that it moves and is saved with the weights."""
 
-    gaps = False
+    part0: Tensor
 
     def __init__(self, name: str, rows: Rows, dtype: torch.dtype, gaps: bool = False) -> None:
         super().__init__()
         self.gaps = gaps
         rows = as_tensors(name, rows, dtype)
-        self.count = count_rows(name, rows)
-        if not 1 <= self.count <= MAX_REFERENCES:
+        if not 1 <= (count := count_rows(name, rows)) <= MAX_REFERENCES:
             raise ValueError(
-                f"{name} has {self.count} rows. Pass 1 to {MAX_REFERENCES:,}: the DAG over the "
+                f"{name} has {count} rows. Pass 1 to {MAX_REFERENCES:,}: the DAG over the "
                 "references takes memory in the square of their number."
             )
         for path, tensor in named_tensors(name, rows):
             self._check_values(path, tensor)
-        tensors, structure = tree_flatten(rows)
+        tensors, structure = pytree.tree_flatten(rows)
         for number, tensor in enumerate(tensors):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} holds a {type(tensor).__name__}. Pass tensors or arrays.")
             self.register_buffer(f"part{number}", tensor.detach().clone())
         self.columns = {path: column_names(part) for path, part in named_tensors("", rows)}
-        self.outline = tree_unflatten(range(len(tensors)), structure)
+        self.outline = pytree.tree_unflatten(range(len(tensors)), structure)
 
     @property
     def rows(self) -> Rows:
         if self.outline == 0:
-            return self._buffers["part0"]
-        numbers, structure = tree_flatten(self.outline)
-        return tree_unflatten([self._buffers[f"part{number}"] for number in numbers], structure)
+            return private.buffers_of(self)["part0"]
+        numbers, structure = pytree.tree_flatten(self.outline)
+        return pytree.tree_unflatten(
+            [private.buffers_of(self)[f"part{number}"] for number in numbers], structure
+        )
+
+    @property
+    def named_rows(self) -> Rows:
+        """The rows, with the names of their columns."""
+        for path, part in named_tensors("", rows := self.rows):
+            name_columns(part, self.columns[path])
+        return rows
+
+    @property
+    def count(self) -> int:
+        return self.part0.shape[0]
 
     def conform(self, name: str, rows: Rows, dtype: torch.dtype) -> Rows:
         """Convert and move other ``rows``, and check that they are finite and shaped like these."""
@@ -146,10 +160,9 @@ class StoredRows(HoldsData):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take as many rows as were saved."""
-        for name, ours in self._buffers.items():
+        for name, ours in private.buffers_of(self).items():
             if ours is not None and (saved := state.get(prefix + name)) is not None:
-                self.count = len(saved)
-                self._buffers[name] = ours.new_zeros(len(saved), *ours.shape[1:])
+                private.buffers_of(self)[name] = ours.new_zeros(len(saved), *ours.shape[1:])
         super()._load_from_state_dict(state, prefix, *args)
 
 
@@ -178,7 +191,11 @@ class ReferenceCache:
 def tensors_of(*modules: nn.Module) -> list[Tensor]:
     """Their weights and buffers, in one walk."""
     layers = (layer for module in modules for layer in module.modules())
-    held = (t for layer in layers for t in (*layer._parameters.values(), *layer._buffers.values()))
+    held = (
+        t
+        for layer in layers
+        for t in (*private.weights_of(layer).values(), *private.buffers_of(layer).values())
+    )
     return [tensor for tensor in held if tensor is not None]
 
 

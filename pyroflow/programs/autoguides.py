@@ -6,6 +6,7 @@ from typing import Any
 
 from pyro.infer.autoguide import AutoContinuous, AutoGuide, AutoMessenger
 
+from pyroflow.core import private
 from pyroflow.programs.program import modules_of
 
 
@@ -36,7 +37,7 @@ def check_can_subsample(guide: Any) -> None:
     """Of a guide that has run. Pyro would give one batch's latents to every batch."""
     for part in autoguides_in(guide):
         for name, frame in (
-            part._prototype_frames.items() if isinstance(part, AutoContinuous) else ()
+            private.prototype_frames(part).items() if isinstance(part, AutoContinuous) else ()
         ):
             if frame.size != (frame.full_size or frame.size):
                 raise ValueError(

@@ -12,6 +12,7 @@ from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Independent
 
+from pyroflow.core import private
 from pyroflow.programs.layout import DRAWS
 from pyroflow.programs.sites import batch_shape, has_data
 from pyroflow.programs.sweeps import Sweep
@@ -80,7 +81,7 @@ class RowDensities:
             if "_enumerate_dim" not in site["infer"]:  # a masked one must still sum to 1
                 log_prob = scale_and_mask(log_prob, mask=site["mask"])
             terms.append(packed.pack(log_prob, site["infer"]["_dim_to_symbol"]))
-        inputs = ",".join(term._pyro_dims for term in terms)
+        inputs = ",".join(private.packed_dims(term) for term in terms)
         symbols = found.plate_to_symbol
         kept = "".join(symbols[n] for n in (DRAWS, plate) if symbols.get(n, "?") in inputs)
         options = {"backend": "pyro.ops.einsum.torch_log", "modulo_total": True}

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -23,6 +22,7 @@ from torch.utils.data import (
 from pyroflow.core.archive import fingerprint
 from pyroflow.core.checks import MAX_DRAWN_VALUES
 from pyroflow.core.modes import forked, global_generators
+from pyroflow.core.private import pytree
 from pyroflow.core.rows import (
     Deferred,
     Rows,
@@ -56,9 +56,13 @@ class Batches:
         self.rows: int | None
         self.are_rows, self.deferred = True, False
         if self.loader is None:
-            self.data = tree_map_only(Tensor, _as_constant, deferring(name, data, program.dtype))
+            self.data = pytree.tree_map_only(
+                Tensor, _as_constant, deferring(name, data, program.dtype)
+            )
             _check_precision(name, data, self.data)
-            self.deferred = any(isinstance(leaf, Deferred) for leaf in tree_leaves(self.data))
+            self.deferred = any(
+                isinstance(leaf, Deferred) for leaf in pytree.tree_leaves(self.data)
+            )
             self.rows, self.are_rows = (
                 size_of(self.data),
                 len({*row_counts(self.data).values()}) == 1,
@@ -119,7 +123,7 @@ class Batches:
                 parts = blocks(count_rows(self.name, batch), size)
                 yield from (self._ready(take_rows(batch, part)) for part in parts)
             else:
-                yield self._ready(tree_map_only(Deferred, self._all_of, batch))
+                yield self._ready(pytree.tree_map_only(Deferred, self._all_of, batch))
 
     def epoch(
         self, steps: int, whole: bool, shard: tuple[int, int], seed: int, number: int = 0
@@ -163,7 +167,7 @@ class Batches:
 
     def _loaded(self, loader: DataLoader) -> Iterator[Rows]:
         converted = (as_tensors(self.name, batch, self.program.dtype) for batch in loader)
-        return (tree_map_only(Tensor, _as_constant, batch) for batch in converted)
+        return (pytree.tree_map_only(Tensor, _as_constant, batch) for batch in converted)
 
     def _ready(self, batch: Rows) -> Rows:
         if self.device is None:
@@ -205,7 +209,7 @@ def _unshuffled(loader: DataLoader) -> DataLoader:
 
 def _check_precision(name: str, given: Rows, converted: Rows) -> None:
     """Refuse float64 columns, such as timestamps, whose differences float32 would round away."""
-    pairs = zip(tree_leaves(given), tree_leaves(converted), strict=True)
+    pairs = zip(pytree.tree_leaves(given), pytree.tree_leaves(converted), strict=True)
     for before, after in pairs:
         dtypes = (getattr(part, "dtype", None) is torch.float32 for part in (before, after))
         if [*dtypes] != [False, True] or size_of(after) < 10:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from pyro.infer import infer_discrete
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from pyroflow.core.checks import check_count
+from pyroflow.core.private import pytree
 from pyroflow.core.rows import as_plain
 from pyroflow.processes.distributions import Edges, FixedEdges
 from pyroflow.programs.autoguides import creates_plates, with_training_plates
@@ -238,5 +238,5 @@ def _stacked(parts: dict[str, list[Site]], total: int) -> Sites:
         if first.probabilities is not None:
             first = first._replace(probabilities=sum(part.probabilities for part in each) / total)
         joined = first._replace(draws=torch.cat([part.draws for part in each]))
-        sites[name] = tree_map_only(Tensor, as_plain, joined)
+        sites[name] = pytree.tree_map_only(Tensor, as_plain, joined)
     return sites

@@ -26,14 +26,14 @@ LEARNING_RATE = 4e-3
 WARMUP = 150
 FIRST_KL_WEIGHT, ANNEALED_SHARE = 0.2, 0.4
 MIN_STEPS, MAX_STEPS = 800, 20_000
-WIDE = 100  # columns; wider rows get larger networks, and fewer practice gaps
+WIDE = 100  # columns; wider rows get larger networks, and fewer hidden entries
 
 
 @dataclass(frozen=True)
 class Design:
     """The choices that make a model. ``shape`` is a row's, before it is flattened."""
 
-    schema: RowLayout
+    layout: RowLayout
     shape: tuple[int, ...]
     likelihood: str = "auto"
     convolutional: bool = False
@@ -60,28 +60,30 @@ class Design:
         size, context = rows.x.shape[1], sum(self.latents) + covariates
         options: dict[str, Any] = {"hidden": 256, "depth": 4} if self.wide else {"hidden": 128}
         options["convolutional"] = self.convolutional
-        table = TableInputs(self.schema, sample.x)
-        inputs = CountInputs(sample.rates) if self.likelihood == "counts" else table
+        table = TableInputs.of(self.layout, sample.x)
+        inputs = CountInputs.of(sample.rates) if self.likelihood == "counts" else table
         shape = self._laid_out(len(table.centre))
-        encoder = _Prepared(inputs, Encoder(shape, covariates, **options))
+        encoder = RowEncoder(inputs, Encoder(shape, covariates, **options))
         if self.likelihood == "flow":
             return encoder, Flow(size, context)
         outputs = {"normal": 2 * size, "counts": size}.get(self.likelihood)
-        shape = self._laid_out(outputs or sum(self.schema.output_sizes))
+        shape = self._laid_out(outputs or sum(self.layout.output_sizes))
         network = Decoder(context, shape, **options)
         if self.likelihood == "counts":
             return encoder, CountHead(size, context=context, network=network)
         network.bias.data.copy_(table.usual_outputs())
         if self.likelihood == "normal":
             return encoder, NormalHead(size, context=context, network=network)
-        return encoder, TableHead(self.schema, network)
+        return encoder, TableHead(self.layout, network)
 
     def _laid_out(self, entries: int) -> tuple[int, ...]:
         grid = self.shape[-2:] if self.convolutional else ()
         return entries // math.prod(grid), *grid
 
 
-class _Prepared(nn.Module):
+class RowEncoder(nn.Module):
+    """An :class:`Encoder` of flat rows, which ``inputs`` brings near 0 and 1."""
+
     def __init__(self, inputs: nn.Module, network: Encoder) -> None:
         super().__init__()
         self.inputs, self.network = inputs, network
@@ -91,7 +93,7 @@ class _Prepared(nn.Module):
 
 
 @dataclass(frozen=True)
-class Practice:
+class RandomMasking:
     """Hides entries in a share of the training rows, so that the encoder learns to meet gaps.
 
     Half of those rows lose entries at random, and half lose a box: a run of columns, or a
@@ -135,7 +137,7 @@ def build(design: Design, references: Observations, leaves: int) -> FPVAE:
     """The untrained model."""
     u_features, z_features = design.latents
     gaps = design.likelihood != "flow"
-    practice = Practice(
+    masking = RandomMasking(
         design.shape, 0.06 if design.wide else 0.3, design.likelihood == "bernoulli"
     )
     return FPVAE(
@@ -149,7 +151,7 @@ def build(design: Design, references: Observations, leaves: int) -> FPVAE:
         z_features=z_features,
         reference_batch=REFERENCE_BATCH,
         gaps=gaps,
-        augment=practice if gaps else None,
+        augment=masking if gaps else None,
     )
 
 

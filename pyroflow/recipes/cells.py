@@ -31,7 +31,7 @@ def log_score(
         scores[wide] = _log_normal_mass(lower[wide], upper[wide]) - cells.log_unit
     elif y.shape[1] > 1:
         base = cast(LinearGaussian, density.base)
-        wide |= (support.step * base.whiten.norm(dim=1) > _WIDE * base.tails.width).any()
+        wide |= (support.step * base.whiten.norm(dim=1) > _WIDE * base.units.scale).any()
         if wide.any():
             integral = _by_dequantising if has_flow else _of_gaussian
             scores[wide] = integral(density, support, *take_rows((y, context), wide))
@@ -79,8 +79,8 @@ def _of_gaussian(
     root = torch.linalg.qr(base.colour[:, order]).R
     root = root * root.diagonal().sign()[:, None]
     mean = base.mean(context, y)
-    lower, upper, point = ((base.tails(end) - mean)[:, order] for end in cells[:3])
-    log_slope = (cells.log_slope - base.tails.log_slope(base.tails(cells.point)))[:, order]
+    lower, upper, point = ((base.units(end) - mean)[:, order] for end in cells[:3])
+    log_slope = (cells.log_slope - base.units.log_slope(base.units(cells.point)))[:, order]
     scores = []
     for rows in blocks(len(y), 1 + 2**20 // (GAUSSIAN_POINTS * y.shape[1])):
         uniform = _hypercube(y[rows], GAUSSIAN_POINTS)

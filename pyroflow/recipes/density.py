@@ -12,8 +12,8 @@ from pyroflow.core.rows import take_rows
 from pyroflow.flows.flow import Flow
 from pyroflow.geometry.manifold import Euclidean, Manifold
 from pyroflow.nn.dense_field import DenseField
-from pyroflow.nn.standardizer import Standardizer
-from pyroflow.recipes.gaussian import LinearGaussian, Tails
+from pyroflow.nn.standardizer import RobustStandardizer, Standardizer
+from pyroflow.recipes.gaussian import LinearGaussian
 from pyroflow.training.fit import fit
 from pyroflow.training.run import History
 
@@ -38,30 +38,43 @@ class FittedDensity(nn.Module):
 
     The flow is kept only if it clearly beats that Gaussian on the validation rows. On a curved
     space the source takes the Gaussian's place.
-
-    Args:
-        values: ``(n, *space.shape)``, in float64, in random order.
-        context: ``(n, C)``, exchangeable items ``(n, items, C)``, or ``None``.
-        space: Where the values lie; flat by default.
-        encoder: Maps the standardised context to features.
     """
 
     def __init__(
         self,
+        base: "LinearGaussian | FlatUnits",
+        flow: Flow,
+        context_units: RobustStandardizer | None,
+    ) -> None:
+        super().__init__()
+        self.base, self.flow, self.context_units = base, flow, context_units
+
+    @classmethod
+    def of(
+        cls,
         values: Tensor,
         context: Tensor | None,
         space: Manifold | None = None,
         encoder: nn.Module | None = None,
-    ) -> None:
-        super().__init__()
-        self.base: LinearGaussian | _FlatUnits
+    ) -> "FittedDensity":
+        """With the Gaussian fitted, and the flow untrained.
+
+        Args:
+            values: ``(n, *space.shape)``, in float64, in random order.
+            context: ``(n, C)``, exchangeable items ``(n, items, C)``, or ``None``.
+            space: Where the values lie; flat by default.
+            encoder: Maps the standardised context to features.
+        """
+        base: LinearGaussian | FlatUnits
         if space is None or isinstance(space, Euclidean):
-            self.base = LinearGaussian.best(values, _pooled(context))
-            space = Euclidean(values.shape[1])
+            base, space = LinearGaussian.best(values, _pooled(context)), Euclidean(values.shape[1])
         else:
-            self.base = _FlatUnits(values, space)
-        self.context_tails = None if context is None else Tails(context.flatten(0, -2), True)
-        self.flow = _default_flow(space, None if context is None else context.shape[1:], encoder)
+            flat = space.flat_coordinates().view(space.shape)
+            base = FlatUnits(Standardizer(*space.shape, only=flat).double().observe(values))
+        if context is None:
+            return cls(base, _default_flow(space, None, encoder), None)
+        units = RobustStandardizer.of(context.flatten(0, -2), compress=True)
+        return cls(base, _default_flow(space, context.shape[1:], encoder), units)
 
     def train_on(
         self, training: Any, validation: Any, steps: int | None, **options: Any
@@ -124,18 +137,17 @@ class FittedDensity(nn.Module):
         return values.to(self.flow.units.loc), self._standardized(context)
 
     def _standardized(self, context: Tensor | None) -> Tensor | None:
-        if self.context_tails is None:
+        if self.context_units is None:
             return None
-        return self.context_tails(context).to(self.flow.units.loc)
+        return self.context_units(context).to(self.flow.units.loc)
 
 
-class _FlatUnits(nn.Module):
+class FlatUnits(nn.Module):
     """The Gaussian's stand-in on a curved space: it standardises any flat coordinates."""
 
-    def __init__(self, values: Tensor, space: Manifold) -> None:
+    def __init__(self, units: Standardizer) -> None:
         super().__init__()
-        flat = space.flat_coordinates().view(space.shape)
-        self.units = Standardizer(*space.shape, only=flat).double().observe(values)
+        self.units = units
 
     def to_residuals(self, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.units(values), self.units.scale.log().sum()

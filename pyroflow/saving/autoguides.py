@@ -9,7 +9,7 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoCallable, AutoGuide, AutoGuideList, AutoMessenger
 from torch import Tensor
 
-from pyroflow.core import store
+from pyroflow.core import private, store
 from pyroflow.core.modes import forked
 from pyroflow.core.rows import map_rows
 from pyroflow.programs.layout import Layout, quietly
@@ -37,9 +37,9 @@ def values_of(guide: Any) -> dict[str, Any]:
     constraints = {
         f"{path}.{name}".lstrip("."): constraint
         for path, layer in guide.named_modules()
-        for name, (constraint, _) in getattr(layer, "_pyro_params", {}).items()
+        for name, constraint in private.constraints_of(layer).items()
     }
-    frames = getattr(guide, "_prototype_frames", {}).items()
+    frames = private.prototype_frames(guide).items()
     plates = {name: int(frame.full_size or frame.size) for name, frame in frames}
     return {"tensors": tensors, "constraints": constraints, "plates": plates}
 
@@ -53,7 +53,7 @@ def defer(guide: Any, values: dict[str, Any] | None) -> None:
         _take_free_name(guide)
         for name, constraint in values["constraints"].items():
             value = values["tensors"][name + "_unconstrained"]
-            store.replace(f"{guide._pyro_name}.{name}", value, constraint)
+            store.replace(f"{private.name_in_store(guide)}.{name}", value, constraint)
     elif _PENDING not in vars(guide):
         _take_free_name(guide)
         guide.register_forward_pre_hook(_fill, with_kwargs=True)
@@ -68,7 +68,7 @@ def set_up_aside(guides: AutoGuideList, args: Any, kwargs: Any) -> None:
         pending = (vars(part).get(_PENDING, {}) for part in guides.modules())
         args, kwargs = _as_many_rows_as_before(guides, [*pending], args, kwargs)
         with forked():
-            guides._setup_prototype(*args, **kwargs)
+            private.set_up(guides, args, kwargs)
 
 
 def _as_many_rows_as_before(guide: Any, saved: list[Any], args: Any, kwargs: Any) -> Any:
@@ -91,10 +91,11 @@ def _as_many_rows_as_before(guide: Any, saved: list[Any], args: Any, kwargs: Any
 
 def _take_free_name(guide: Any) -> None:
     """Or it would share its weights with an earlier guide of its class."""
-    base = guide._pyro_name or type(guide).__name__
+    base = private.name_in_store(guide) or type(guide).__name__
     for name in itertools.chain([base], (f"{base}_{number}" for number in itertools.count(1))):
         if name not in _TAKEN and not any(k.startswith(name + ".") for k in store.snapshot()):
-            guide._pyro_name, _TAKEN[name] = name, guide
+            private.set_name_in_store(guide, name)
+            _TAKEN[name] = guide
             return
 
 

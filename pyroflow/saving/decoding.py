@@ -1,23 +1,23 @@
 """A model from its table of entries: built anew, or in the objects that the user passes."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import pyro
 import torch
 from pyro.infer.autoguide import AutoGuideList
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 from torch.distributions import Transform
 
-from pyroflow.core import store
-from pyroflow.core.module import Module
-from pyroflow.core.reach import REGISTERED, entry_points
-from pyroflow.saving import autoguides, classes, migrations, params
-from pyroflow.saving.encoding import blank_state, parts_of, stock_name
-from pyroflow.saving.values import KINDS
+from pyroflow.core import private, store
+from pyroflow.core.module import IDENTITY, HoldsData, Module, reclaim_names
+from pyroflow.core.reach import entry_points
+from pyroflow.core.rows import name_columns
+from pyroflow.saving import autoguides, kinds, params
+from pyroflow.saving.encoding import blank_state, fitted_state, name_in_file, parts_of
+from pyroflow.saving.values import VALUES
 
 
 class Mismatch(ValueError):
@@ -30,19 +30,26 @@ class Decoder:
     Args:
         tree: The entries.
         tensors: What they point to.
-        spare: The user's networks and functions, for the places that need them, in order.
+        given: The user's networks and functions, for the places that need them, in order.
+        foreign: What the encoder left to ``pickle``.
     """
 
-    def __init__(self, tree: Any, tensors: dict[str, Tensor], spare: list[Any]) -> None:
-        self.tree, self.tensors, self.spare = tree, tensors, spare
+    def __init__(
+        self,
+        tree: Any,
+        tensors: dict[str, Tensor],
+        given: Sequence[Any] = (),
+        foreign: Sequence[Any] = (),
+    ) -> None:
+        self.tree, self.tensors, self.given, self.foreign = tree, tensors, [*given], foreign
         self.built: dict[int, Any] = {}
         self.entry_points: list[Any] = []
         self.changes: list[Callable[[], object]] = []
 
-    def model(self, live: Any) -> Any:
+    def model(self, live: Any = None) -> Any:
         model = self.decode(self.tree["root"], live, "into")
-        if self.spare:
-            raise Mismatch(f"into has a {_name(self.spare[0])} that the file has no place for.")
+        if self.given:
+            raise Mismatch(f"into has a {_name(self.given[0])} that the file has no place for.")
         held = set(self.built)
         for name, (value, constraint) in self.tree["store"].items():
             self._param(name, value, constraint, is_held=value.get("entry") in held)
@@ -50,7 +57,7 @@ class Decoder:
 
     def _param(self, name: str, value: Any, constraint: Any, *, is_held: bool) -> None:
         try:  # a constraint of the user's own can only come from the store
-            constraint = self.decode(constraint, pyro.get_param_store()._constraints.get(name))
+            constraint = self.decode(constraint, private.stored_constraints().get(name))
         except Mismatch:
             warnings.warn(
                 f"pyro.param({name!r}) is not restored, as its constraint is your own code. If "
@@ -79,7 +86,7 @@ class Decoder:
             return node
         ((tag, inner),) = node.items()
         if tag == "function":
-            return classes.FUNCTIONS[inner]
+            return kinds.FUNCTIONS[inner]
         if tag == "entry":
             if inner not in self.built:
                 self.built[inner] = self._entry(inner, live, path)
@@ -88,65 +95,100 @@ class Decoder:
             own = live if isinstance(live, dict) else {}
             named = ((self.decode(key), value) for key, value in inner)
             items = [(key, self.decode(v, own.get(key), f"{path}.{key}")) for key, v in named]
-            return KINDS[tag].rebuild(items)
-        return KINDS[tag].rebuild(self.decode(inner, live, path))
+            return VALUES[tag].rebuild(items)
+        return VALUES[tag].rebuild(self.decode(inner, live, path))
+
+    def _named(self, nodes: dict[str, Any], live: dict[str, Any], path: str) -> dict[str, Any]:
+        paths = {name: path if name in private.REGISTERED else f"{path}.{name}" for name in nodes}
+        return {name: self.decode(nodes[name], live.get(name), paths[name]) for name in nodes}
 
     def _entry(self, number: int, live: Any, path: str) -> Any:
         entry = self.tree["entries"][number]
         if "tensor" in entry:
             return self._tensor(entry, self.tensors[str(number)], live, path)
+        if "foreign" in entry:
+            return self.foreign[entry["foreign"]]
         if "yours" in entry:
-            if live is None and self.spare:
-                live = self.spare.pop(0)
-            if live is None or stock_name(live) is not None:
-                raise Mismatch(
-                    f"The model has your own {entry['yours']} at {path.removeprefix('into.')}, "
-                    "whose code is not in the file. Build it again, and pass it or the whole "
-                    "program as into=."
-                )
-            self.built[number] = live
-            if "guide" in entry:
-                return self._guide(entry, live, path)
-            if "parts" in entry:
-                return self._yours(entry, live, path)
-        cls = type(live) if "yours" in entry else classes.named(entry["class"])
-        in_place = isinstance(live, nn.Module | Transform) or path == "into" or "yours" in entry
-        if in_place and live is not None:
-            if type(live) is not cls:
-                raise _differs(path, f"a {_name(live)}", f"a {cls.__name__}")
-            self.built[number] = live
-            return self._update(live, entry["state"], path)
-        if issubclass(cls, tuple):
-            return cls(**self._state(entry["state"], live, path))
-        self.built[number] = new = object.__new__(cls)
-        state = self._state(entry["state"], live, path)
-        state = migrations.estimator_state(cls, state) if isinstance(new, BaseEstimator) else state
-        getattr(new, "__setstate__", vars(new).update)(blank_state(cls) | state)
-        return new
+            self.built[number] = live = self._users(entry["yours"], live, path)
+            if "arguments" in entry:
+                return self._estimator(type(live), entry, live, path)
+            return (self._guide if "guide" in entry else self._yours)(entry, live, path)
+        cls = kinds.of_kind(entry["kind"]) if "kind" in entry else kinds.stock_class(entry["class"])
+        in_place = isinstance(live, nn.Module | Transform) or (path == "into" and live is not None)
+        if in_place and type(live) is not cls:
+            raise _differs(path, f"a {_name(live)}", f"a {cls.__name__}")
+        if "class" in entry:
+            self.built[number] = target = live if in_place else object.__new__(cls)
+            return self._stock(target, entry["state"], live, path)
+        if issubclass(cls, BaseEstimator):
+            return self._estimator(cls, entry, live, path)
+        own = kinds.arguments_of(live) if type(live) is cls else {}
+        if issubclass(cls, nn.Module):
+            return self._module(cls, entry, live if in_place else None, own, path)
+        return kinds.construct(cls, self._named(entry["arguments"], own, path))
 
-    def _state(self, state: dict[str, Any], live: Any, path: str) -> dict[str, Any]:
-        own = getattr(live, "__dict__", {})
-        return {
-            name: self.decode(node, own.get(name), path if name in REGISTERED else f"{path}.{name}")
-            for name, node in state.items()
-        }
+    def _users(self, name: str, live: Any, path: str) -> Any:
+        if live is None and self.given:
+            live = self.given.pop(0)
+        if live is None or name_in_file(live) is not None:
+            raise Mismatch(
+                f"The model has your own {name} at {path.removeprefix('into.')}, whose code is "
+                "not in the file. Build it again, and pass it or the whole program as into=."
+            )
+        return live
 
-    def _update(self, live: Any, saved: dict[str, Any], path: str) -> Any:
-        state = self._state(saved, live, path)
-        state = (
-            migrations.estimator_state(type(live), state)
-            if isinstance(live, BaseEstimator)
-            else state
-        )
-        state.pop("_given_name", None)
-        for kind in REGISTERED if isinstance(live, nn.Module) else ():
-            _check_same_names(path, getattr(live, kind), state[kind])
+    def _estimator(self, cls: Any, entry: dict[str, Any], live: Any, path: str) -> Any:
+        own = {} if live is None else fitted_state(live)
+        arguments, state = (self._named(entry[part], own, path) for part in ("arguments", "state"))
+        estimator = cls(**arguments) if live is None else live
+        self.changes.append(partial(restore_estimator, estimator, arguments | state))
+        return estimator
+
+    def _module(
+        self, cls: Any, entry: dict[str, Any], live: Any, own: dict[str, Any], path: str
+    ) -> Any:
+        """A new module; or ``live``, which is to take a new one's settings."""
         if isinstance(live, Module):
             live.register()  # or values loaded into the store would later overwrite these
-        if not isinstance(live, nn.Module | BaseEstimator):  # what it has cached would be stale
+        arguments = self._named(entry["arguments"], own, path)
+        try:
+            layers = kinds.own_layers(new := kinds.construct(cls, arguments), arguments)
+        except (ValueError, RuntimeError) as error:
+            if any(map(self._is_users, arguments.values())):
+                raise Mismatch(f"{path} cannot be built around your code: {error}") from None
+            raise
+        finally:
+            if isinstance(live, Module):
+                reclaim_names(live)
+        targets = layers if live is None else kinds.own_layers(live, own)
+        if live is not None:
+            _check_same_names(path, *map(_contents, (targets, layers)))
+            self.changes.append(partial(_take_settings, targets, layers))
+        blank = kinds.state_of(layers)
+        state = self._named(entry["state"], {} if live is None else kinds.state_of(targets), path)
+        built, saved = ({(n, *t.shape) for n, t in side.items()} for side in (blank, state))
+        if built != saved:
+            raise _differs(path, f"tensors {sorted(built - saved)}", f"{sorted(saved - built)}")
+        # Whatever is built around it needs its dtype now, and may convert it: so it gets copies.
+        kinds.fill(layers, {name: _copy(tensor) for name, tensor in state.items()}, [])
+        self.changes.append(partial(kinds.fill, targets, state, entry["evaluating"]))
+        return new if live is None else live
+
+    def _is_users(self, value: Any) -> bool:
+        layers = value.modules() if isinstance(value, nn.Module) else ()
+        return any(layer is own for layer in layers for own in self.entry_points)
+
+    def _stock(self, target: Any, saved: dict[str, Any], live: Any, path: str) -> Any:
+        state = self._named(saved, getattr(live, "__dict__", {}), path)
+        if target is not live:
+            getattr(target, "__setstate__", vars(target).update)(blank_state(type(target)) | state)
+            return target
+        if isinstance(live, nn.Module):
+            for kind in private.REGISTERED:
+                _check_same_names(path, getattr(live, kind), state[kind])
+        else:  # what it has cached would be stale
             self.changes.append(vars(live).clear)
-        update = live.__setstate__ if isinstance(live, BaseEstimator) else vars(live).update
-        self.changes.append(partial(update, state))
+        self.changes.append(partial(vars(live).update, state))
         return live
 
     def _yours(self, entry: dict[str, Any], live: Any, path: str) -> Any:
@@ -157,13 +199,13 @@ class Decoder:
             live.register()
         for name, node in entry["parts"].items():
             value = self.decode(node, parts[name], f"{path}.{name}")
-            if name in getattr(live, "_buffers", ()):
-                if value.shape != parts[name].shape and not isinstance(live, Module):
+            if name in (private.buffers_of(live) if isinstance(live, nn.Module) else ()):
+                if value.shape != parts[name].shape and not isinstance(live, Module | HoldsData):
                     shapes = (f"shape {tuple(part.shape)}" for part in (parts[name], value))
                     raise _differs(f"{path}.{name}", *shapes)
                 if value.layout != parts[name].layout:
                     value = value.to_sparse(layout=parts[name].layout)
-                self.changes.append(partial(live._buffers.__setitem__, name, value))
+                self.changes.append(partial(private.replace_tensor, live, name, value))
             elif value is not parts[name]:
                 raise _differs(f"{path}.{name}", "a part of its own", "one that it shares")
         if isinstance(live, AutoGuideList):
@@ -196,12 +238,13 @@ class Decoder:
     def _tensor(self, entry: dict[str, Any], stored: Tensor, live: Any, path: str) -> Tensor:
         order = entry["tensor"]
         value = stored.clone().permute(sorted(range(len(order)), key=order.__getitem__))
+        columns = self.decode(entry.get("columns"))
         if not isinstance(live, Tensor):
             learned = entry["learned"]
-            return (
-                nn.Parameter(value, learned) if entry["weight"] else value.requires_grad_(learned)
-            )
-        value = value.to(live.device)
+            if entry["weight"]:
+                return nn.Parameter(value, learned)
+            return name_columns(value.requires_grad_(learned), columns)
+        value = name_columns(value.to(live.device), columns)
         if not (isinstance(live, nn.Parameter) or live.requires_grad):
             return value
         if nn.parameter.is_lazy(live):
@@ -210,6 +253,29 @@ class Decoder:
             raise _differs(path, f"shape {tuple(live.shape)}", f"{tuple(value.shape)}")
         self.changes.append(partial(store.assign, live, value))
         return live
+
+
+def restore_estimator(estimator: Any, state: dict[str, Any]) -> None:
+    """The inverse of :func:`~.encoding.fitted_state`."""
+    estimator._restore({kinds.FITTED.get(name, name): value for name, value in state.items()})
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().clone()
+    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+
+
+def _contents(layers: dict[str, Any]) -> dict[str, Any]:
+    inside = ((prefix, private.registered_in(layer)) for prefix, layer in layers.items())
+    return {prefix + name: part for prefix, parts in inside for name, part in parts.items()}
+
+
+def _take_settings(layers: dict[str, Any], others: dict[str, Any]) -> None:
+    """All that the ``others`` hold but their weights, children, hooks and names."""
+    for prefix, layer in layers.items():
+        kept = blank_state(type(layer)).keys() | IDENTITY
+        vars(layer).update({k: v for k, v in vars(others[prefix]).items() if k not in kept})
+        private.buffers_of(layer).update(private.buffers_of(others[prefix]))
 
 
 def _check_same_names(path: str, live: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -1,7 +1,12 @@
 """A model as a table of JSON entries that point to one another, and to tensors.
 
-An entry is one of ``{"tensor": ...}``, ``{"class": ..., "state": ...}`` for what a file may name,
-and ``{"yours": ..., "parts": ...}`` for a user's own code, of which only the weights are kept.
+=========== =====================================================================================
+``tensor``  A weight or any other tensor
+``kind``    One of :mod:`~pyroflow.saving.kinds`, with its ``arguments`` and ``state``
+``class``   A user's stock layer or distribution, with its attributes as ``state``
+``yours``   A user's own code, of which only the ``parts`` with weights are kept
+``foreign`` In a pickle, whatever is left to ``pickle`` itself
+=========== =====================================================================================
 """
 
 import types
@@ -11,20 +16,20 @@ import torch
 from pyro.nn import PyroModule
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
-from torch.distributions import Distribution, Transform
+from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint
-from torch.distributions.transforms import _InverseTransform
 
-from pyroflow.core.reach import REGISTERED, Reach, entry_points, is_users_code
+from pyroflow.core import private
+from pyroflow.core.reach import Reach, entry_points, is_users_code
+from pyroflow.core.rows import column_names
 from pyroflow.core.store import DIVIDER
 from pyroflow.flows.paths import Path
 from pyroflow.geometry.manifold import Manifold
-from pyroflow.saving import autoguides, classes, params
-from pyroflow.saving.values import KINDS
+from pyroflow.saving import autoguides, kinds, params
+from pyroflow.saving.values import VALUES
 
-_KEPT = {*REGISTERED, "training", "_non_persistent_buffers_set"}
 _PLAIN = types.NoneType, bool, int, float, str
-_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_NAMES_OF_FITTED = {attribute: name for name, attribute in kinds.FITTED.items()}
 
 
 def blank_state(cls: type) -> dict[str, Any]:
@@ -34,10 +39,14 @@ def blank_state(cls: type) -> dict[str, Any]:
     return vars(nn.Module()) if issubclass(cls, nn.Module) else {}
 
 
-def stock_name(value: object) -> str | None:
-    """The name of ``value``'s class in a file, unless a user's code is part of it."""
-    hooked = isinstance(value, nn.Module) and any(getattr(value, hooks) for hooks in _HOOKS)
-    return None if hooked else classes.name_of(type(value))
+def name_in_file(value: Any) -> str | None:
+    """Its kind or its stock class; ``None`` if a user's code is part of it."""
+    kind, layers = kinds.kind_of(type(value)), [value]
+    if kind is not None and isinstance(value, nn.Module):
+        layers = [*kinds.own_layers(value, kinds.arguments_of(value)).values()]
+    if any(is_users_code(layer) or private.has_forward_hooks(layer) for layer in layers):
+        return None
+    return kind or kinds.stock_name(type(value))
 
 
 def parts_of(value: Any) -> dict[str, Any]:
@@ -45,9 +54,7 @@ def parts_of(value: Any) -> dict[str, Any]:
     reached = Reach(value).parts
     if not isinstance(value, nn.Module):
         return reached
-    own = {name: part for kind in REGISTERED for name, part in getattr(value, kind).items()}
-    own = {name: part for name, part in own.items() if part is not None}
-    return {f"({name})": part for name, part in reached.items()} | own
+    return {f"({name})": part for name, part in reached.items()} | private.registered_in(value)
 
 
 def has_extra_state(value: object) -> bool:
@@ -55,16 +62,33 @@ def has_extra_state(value: object) -> bool:
     return getattr(type(value), "get_extra_state", default) is not default
 
 
+def fitted_state(estimator: Any) -> dict[str, Any]:
+    """Its attributes, under their names in a file."""
+    attributes = estimator._plain_attributes().items()
+    return {_NAMES_OF_FITTED.get(name, name): value for name, value in attributes}
+
+
 class Encoder:
-    def __init__(self, root: Any) -> None:
+    """Turns values into JSON, and the objects among them into ``entries``.
+
+    Args:
+        foreign: If given, it collects what a file could not hold, and a user's code.
+    """
+
+    def __init__(self, foreign: list[Any] | None = None) -> None:
         self.entries: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
         self.known: dict[int, tuple[int, Any]] = {}
-        self.root = root
+        self.foreign = foreign
+        self.root: Any = None
         self.entry_points: list[Any] = []
         self.in_autoguides: set[int] = set()  # these take their weights under names of their own
-        self.tree = {"root": self.encode(root), "entries": self.entries}
-        self.tree["store"] = self._params() if any(map(is_users_code, self.entry_points)) else {}
+
+    def tree(self, root: Any) -> dict[str, Any]:
+        self.root = root
+        tree = {"root": self.encode(root), "entries": self.entries}
+        tree["store"] = self._params() if any(map(is_users_code, self.entry_points)) else {}
+        return tree
 
     def _params(self) -> dict[str, Any]:
         """The store, less the weights of other models' layers."""
@@ -80,44 +104,80 @@ class Encoder:
             return value
         if type(value) is list:
             return [self.encode(item) for item in value]
-        if function := next((n for n, f in classes.FUNCTIONS.items() if f is value), None):
+        if function := next((n for n, f in kinds.FUNCTIONS.items() if f is value), None):
             return {"function": function}
         if isinstance(value, Tensor) and value.layout != torch.strided:
-            return {"sparse": self.encode(KINDS["sparse"].simplify(value))}
-        if classes.name_of(type(value)) is None:
-            for tag, kind in KINDS.items():
-                if isinstance(value, kind.types):
-                    return {tag: self.encode(kind.simplified(value))}
+            return {"sparse": self.encode(VALUES["sparse"].simplify(value))}
+        if kinds.kind_of(type(value)) is None:
+            for tag, form in VALUES.items():
+                if isinstance(value, form.types) and (parts := self._simplified(form, value)):
+                    return {tag: self.encode(*parts)}
         if id(value) not in self.known:
             self.known[id(value)] = (number := len(self.entries)), value
             self.entries.append(None)
             self.entries[number] = self._entry(value, number)
         return {"entry": self.known[id(value)][0]}
 
+    def named(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.encode(value) for name, value in values.items()}
+
+    def _simplified(self, form: Any, value: Any) -> list[Any]:
+        """A list of its simpler form; or if that would not load again, an empty one."""
+        try:
+            form.rebuild(parts := form.simplify(value))
+        except (TypeError, ValueError, LookupError, NotImplementedError) as error:
+            if self.foreign is not None:
+                return []
+            raise TypeError(
+                f"pf.save cannot keep {value!r} ({error}). Convert the column to a usual dtype or "
+                "time zone, and fit again."
+            ) from None
+        return [parts]
+
     def _entry(self, value: Any, number: int) -> dict[str, Any]:
         if isinstance(value, Tensor):
-            # The order in memory is kept, since a product's rounding depends on it.
-            order = sorted(range(value.dim()), key=value.stride, reverse=True)
-            self.tensors[str(number)] = value.detach().permute(order)
-            learned = value.requires_grad and value.is_leaf
-            return {"tensor": order, "weight": isinstance(value, nn.Parameter), "learned": learned}
-        if (name := stock_name(value)) is not None:
-            return {"class": name, "state": self._state(value)}
-        return self._yours(value)
+            return self.tensor(value, number)
+        if (name := name_in_file(value)) is not None:
+            if kinds.kind_of(type(value)) is None:
+                return {"class": name, "state": self._attributes(value)}
+            return {"kind": name} | self._of_kind(value)
+        if self.foreign is None:
+            return self._yours(value)
+        self.foreign.append(value)
+        return {"foreign": len(self.foreign) - 1}
 
-    def _state(self, value: Any) -> dict[str, Any]:
-        state = value._asdict() if hasattr(value, "_fields") else value.__getstate__() or {}
-        if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
-            state = state | {"_inv": None, "_cached_x_y": (None, None)}  # caches
-        dropped = blank_state(type(value)).keys() - _KEPT
-        return {name: self.encode(part) for name, part in state.items() if name not in dropped}
+    def tensor(self, value: Tensor, number: int) -> dict[str, Any]:
+        # The order in memory is kept, since a product's rounding depends on it.
+        order = sorted(range(value.dim()), key=value.stride, reverse=True)
+        self.tensors[str(number)] = value.detach().permute(order)
+        learned = value.requires_grad and value.is_leaf
+        entry = {"tensor": order, "weight": isinstance(value, nn.Parameter), "learned": learned}
+        names = column_names(value)
+        return entry if names is None else entry | {"columns": self.encode(names)}
+
+    def _of_kind(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, BaseEstimator):
+            state = fitted_state(value)
+            arguments = {name: state.pop(name) for name in value.get_params(deep=False)}
+            return {"arguments": self.named(arguments), "state": self.named(state)}
+        entry: dict[str, Any] = {"arguments": self.named(arguments := kinds.arguments_of(value))}
+        if isinstance(value, nn.Module):
+            layers = kinds.own_layers(value, arguments)
+            entry["state"] = self.named(kinds.state_of(layers))
+            entry["evaluating"] = kinds.evaluating_among(layers)
+        return entry
+
+    def _attributes(self, value: Any) -> dict[str, Any]:
+        state = private.without_caches(value, value.__getstate__() or {})
+        dropped = blank_state(type(value)).keys() - private.MODULE_CONTENTS
+        return self.named({name: part for name, part in state.items() if name not in dropped})
 
     def _yours(self, value: Any) -> dict[str, Any]:
         name = getattr(value, "__name__", type(value).__name__)
         if isinstance(value, BaseEstimator):
-            if not any(classes.name_of(base) for base in type(value).__mro__):
+            if not any(map(kinds.kind_of, type(value).__mro__)):
                 raise TypeError(f"pf.save takes no {name}. Use joblib, or save our step alone.")
-            return {"yours": name, "state": self._state(value)}
+            return {"yours": name} | self._of_kind(value)
         is_code = callable(value) or isinstance(value, Manifold | Path | Distribution | Constraint)
         if not (is_code or (value is self.root and hasattr(value, "model"))):
             raise TypeError(
@@ -129,8 +189,7 @@ class Encoder:
             self.in_autoguides.update(map(id, values["tensors"].values()))
             return {"yours": name, "guide": self.encode(values)}
         self.entry_points += entry_points(value)
-        parts = parts_of(value)
-        entry = {"yours": name, "parts": {key: self.encode(part) for key, part in parts.items()}}
+        entry = {"yours": name, "parts": self.named(parts_of(value))}
         if has_extra_state(value):
             entry["extra"] = self.encode(value.get_extra_state())
         if isinstance(value, nn.Module):

@@ -1,24 +1,24 @@
-"""``save``, ``load`` and ``upgrade``."""
+"""``save`` and ``load``."""
 
 import os
-import sys
-from types import SimpleNamespace
 from typing import Any
 
-import joblib
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pyroflow.core import archive
 from pyroflow.core.modes import TURN
-from pyroflow.estimators.base import Estimator
 from pyroflow.programs.program import Program
-from pyroflow.saving import classes, migrations
+from pyroflow.saving import kinds
 from pyroflow.saving.decoding import Decoder, Mismatch
-from pyroflow.saving.encoding import Encoder, stock_name
+from pyroflow.saving.encoding import Encoder, name_in_file
+from pyroflow.saving.migrations.files import from_format_1
 
 _KIND = "model of pf.save"
+_FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "arange", "linspace", "logspace"}
 
 
 def save(fitted: Any, path: str | os.PathLike[str]) -> None:
@@ -36,8 +36,10 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
     else:
         Program.of(fitted)
     with TURN:  # another thread's fit may be changing the weights or the store
-        encoded = Encoder(fitted)
-        archive.write(path, _KIND, encoded.tree, encoded.tensors)
+        tree = (encoder := Encoder()).tree(fitted)
+        if not any("yours" in entry for entry in tree["entries"]):
+            _check_rebuilds(encoder, tree)
+        archive.write(path, _KIND, tree, encoder.tensors)
 
 
 @torch.inference_mode(False)  # or the model could never train
@@ -54,16 +56,17 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     Raises:
         FileError: If the file is truncated, altered, foreign or of a newer format.
     """
-    tree, tensors = archive.read(path, _KIND)
+    version, tree, tensors = archive.read(path, _KIND)
     with TURN:
         try:
-            root = tree["entries"][tree["root"]["entry"]] if "entry" in tree["root"] else {}
-            whole = into is None or "class" not in root or stock_name(into) is not None
-            whole = whole or isinstance(into, classes.named(root["class"]))
-            spare = [] if whole else [*into] if isinstance(into, tuple | list) else [into]
-            decoder = Decoder(tree, tensors, spare)
-            model = decoder.model(into if whole else None)
+            with _Budget(tensors):
+                tree, tensors = from_format_1(tree, tensors) if version == 1 else (tree, tensors)
+                whole = into is None or _is_whole(into, tree)
+                parts = [] if whole else [*into] if isinstance(into, tuple | list) else [into]
+                model = (decoder := Decoder(tree, tensors, parts)).model(into if whole else None)
         except Mismatch as error:
+            if into is None and not any("yours" in entry for entry in tree["entries"]):
+                raise archive.altered(path, error) from error
             raise ValueError(str(error)) from None
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             raise archive.altered(path, error) from error
@@ -71,33 +74,44 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     return model
 
 
+def _is_whole(into: Any, tree: Any) -> bool:
+    """Whether ``into`` stands for the whole model, and not for the user's parts of it."""
+    root = tree["entries"][tree["root"]["entry"]] if "entry" in tree["root"] else {}
+    if "kind" not in root and "class" not in root:
+        return True
+    cls = kinds.of_kind(root["kind"]) if "kind" in root else kinds.stock_class(root["class"])
+    return name_in_file(into) is not None or isinstance(into, cls)
+
+
 @torch.inference_mode(False)
-def upgrade(path: str | os.PathLike[str]) -> Any:
-    """Open a pickle or joblib dump that holds estimators of format 1, such as a ``Pipeline``.
+def _check_rebuilds(encoder: Encoder, tree: Any) -> None:
+    """Layers that were swapped inside one of ours would be lost."""
+    decoder, fault = Decoder(tree, encoder.tensors), ""
+    try:
+        decoder.model()
+    except Mismatch as error:
+        fault = str(error)
+    for number, value in () if fault else encoder.known.values():
+        if isinstance(value, nn.Module) and repr(value) != repr(decoder.built[number]):
+            fault = f"the layers of a {type(value).__name__} differ."
+    if fault:
+        raise TypeError(
+            f"pf.save cannot rebuild this model from its arguments: {fault} Pass your layers to "
+            "the constructors, or keep a state_dict."
+        )
 
-    **It runs any code that the file names**, as ``pickle`` does: open only files that you trust.
-    """
-    restore = Estimator.__setstate__
 
-    def migrate(estimator: Estimator, state: dict[str, Any]) -> None:
-        restore(estimator, migrations.estimator_state(type(estimator), state))
+class _Budget(TorchFunctionMode):
+    """Refuses sizes in a file's arguments that its tensors could not fill."""
 
-    former = {
-        name: SimpleNamespace(**{**vars(sys.modules.get(name, SimpleNamespace())), **named})
-        for name, named in migrations.FORMER.items()
-    }
-    former |= {
-        f"pyroflow.{a}": __import__("importlib").import_module(f"pyroflow.{b}")
-        for a, b in migrations.MOVED.items()
-    }
-    with TURN:  # pickle finds classes by their modules' names, and joblib has no hook for that
-        present = {name: sys.modules[name] for name in former if name in sys.modules}
-        sys.modules.update(former)  # type: ignore[arg-type]
-        Estimator.__setstate__ = migrate  # type: ignore[method-assign, assignment]
-        try:
-            return joblib.load(path)
-        finally:
-            Estimator.__setstate__ = restore  # type: ignore[method-assign]
-            for name in former:
-                del sys.modules[name]
-            sys.modules.update(present)
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.left = 2**26 + 8 * sum(tensor.numel() for tensor in tensors.values())
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(call, "__name__", "") in _FACTORIES:
+            self.left -= 1000 + call(*args, **kwargs | {"device": "meta"}).numel()
+            if self.left < 0:
+                raise ValueError("it declares a larger model than it holds")
+        return call(*args, **kwargs)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributions.constraints import Constraint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyroflow.core import store
+from pyroflow.core import private, store
 
 
 class _Saved(NamedTuple):
@@ -39,7 +39,7 @@ class _WatchedStore(ParamStoreDict):
     def __getitem__(self, name: str) -> Tensor:
         if not _WAITING:
             self.__class__ = ParamStoreDict  # type: ignore[assignment]
-        elif (current := self._params[name]) in _WAITING:
+        elif (current := private.stored_values()[name]) in _WAITING:
             due = [s for s in _WAITING[current] if s.name == name and s.is_for(_is_running)]
             if due:
                 others = [s for s in _WAITING.pop(current) if id(s) not in map(id, due)]
@@ -64,12 +64,12 @@ def seen_by(entry_points: list[Any]) -> Iterator[tuple[str, Tensor, Constraint]]
         if not name.startswith(store.PREFIX):
             waiting = (s for s in _WAITING.get(value, ()) if s.name == name)
             due = [s[:3] for s in waiting if s.is_for(lambda code: id(code) in own)]
-            yield due[-1] if due else (name, value, pyro.get_param_store()._constraints[name])
+            yield due[-1] if due else (name, value, private.stored_constraints()[name])
 
 
 def _wait(saved: _Saved) -> None:
     params = pyro.get_param_store()
-    if (current := params._params.get(saved.name)) is not None:
+    if (current := private.stored_values().get(saved.name)) is not None:
         earlier = [s for s in _WAITING.get(current, ()) if s.is_for(lambda _: True)]
         _WAITING[current] = [*earlier, saved]
         params.__class__ = _WatchedStore

@@ -49,7 +49,7 @@ class Keeper:
     def read(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         if not Path(self.checkpoint.path).exists():
             return None
-        (identity, numbers), tensors = archive.read(self.checkpoint.path, _KIND)
+        _, (identity, numbers), tensors = archive.read(self.checkpoint.path, _KIND)
         if changed := [name for name, value in self.identity.items() if identity[name] != value]:
             raise self._other_run(f"with other {' and '.join(changed)}")
         return numbers, tensors

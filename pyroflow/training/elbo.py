@@ -10,6 +10,7 @@ from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO
 from pyro.infer.util import torch_item
 from pyro.poutine import Trace
 
+from pyroflow.core import private
 from pyroflow.programs.layout import Layout
 from pyroflow.programs.sites import sample_sites
 
@@ -41,6 +42,6 @@ def _log_density(found: Trace) -> Any:
     terms = [
         site["log_prob_sum"]
         for site in sample_sites(found).values()
-        if not (isinstance(site["fn"], MaskedDistribution) and site["fn"]._mask is False)
+        if not (isinstance(site["fn"], MaskedDistribution) and private.mask_of(site["fn"]) is False)
     ]
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())

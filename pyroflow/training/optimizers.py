@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from pyroflow.core import private
+
 # An odd quintic that, applied five times, takes singular values from 0.003..1 to about 1.
 _QUINTIC = 3.4445, -4.775, 2.0315
 _MOMENTUM = 0.95
@@ -97,7 +99,7 @@ class Muon:
         for shape in {weight.shape for weight in gradients}:  # layers of one shape share the work
             alike = [weight for weight in gradients if weight.shape == shape]
             own, momenta = [gradients[w] for w in alike], [self.state[w][0] for w in alike]
-            torch._foreach_lerp_(momenta, own, 1 - _MOMENTUM)
-            steps = orthogonalise(torch.cat(torch._foreach_lerp(own, momenta, _MOMENTUM)))
+            private.lerp_each_(momenta, own, 1 - _MOMENTUM)
+            steps = orthogonalise(torch.cat(private.lerp_each(own, momenta, _MOMENTUM)))
             size = rate * _ADAM_STEP * math.sqrt(max(shape[1:]))
-            torch._foreach_sub_(alike, steps.chunk(len(alike)), alpha=size)
+            private.sub_each_(alike, steps.chunk(len(alike)), alpha=size)

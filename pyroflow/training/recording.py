@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+from pyroflow.core import private
+from pyroflow.core.private import TorchDispatchMode, pytree
 
 aten = torch.ops.aten
 _RESHAPES = {aten.detach.default, aten.alias.default, aten.view.default, aten.expand.default}
@@ -79,9 +80,9 @@ class _Recorder(TorchDispatchMode):
         elif op in _ARITHMETIC and isinstance(args[1], int | float) and _is_float(args[0]):
             args = args[0], self._constant(args[0].new_tensor(args[1])), *args[2:]
         node = self.graph.call_function(op, *map_aggregate((args, kwargs), self._argument))
-        for parameter, value in zip(op._schema.arguments, args, strict=False):
+        for parameter, value in zip(private.schema_of(op).arguments, args, strict=False):
             if parameter.alias_info is not None and parameter.alias_info.is_write:
-                self.written.update(map(_storage, tree_leaves(value)))
+                self.written.update(map(_storage, pytree.tree_leaves(value)))
         self.written.update(_storage(part) for part in kwargs.values() if isinstance(part, Tensor))
         if isinstance(result, Tensor) and not _has_effect(op) and self._is_fixed(node):
             self.constants[node] = result
@@ -145,7 +146,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _name_of(op: Any) -> str | None:
-    return op.overloadpacket.__name__ if hasattr(op, "_schema") and "out" not in str(op) else None
+    return op.overloadpacket.__name__ if private.schema_of(op) and "out" not in str(op) else None
 
 
 def _is_float(value: object) -> bool:
@@ -164,14 +165,14 @@ def _expect(value: Any, recorded: Any) -> None:
 def _shape_may_vary(op: Any, args: Any) -> bool:
     if op is aten.index.Tensor:
         return any(
-            index is not None and index.dtype == torch.bool for index in tree_leaves(args[1])
+            index is not None and index.dtype == torch.bool for index in pytree.tree_leaves(args[1])
         )
     return torch.Tag.dynamic_output_shape in op.tags
 
 
 def _has_effect(op: Any) -> bool:
     """Whether ``op`` matters even if its result goes unused: it writes, draws or raises."""
-    if not hasattr(op, "_schema"):
+    if not private.schema_of(op):
         return op is _expect
-    schema = op._schema
+    schema = private.schema_of(op)
     return schema.is_mutable or not schema.returns or torch.Tag.nondeterministic_seeded in op.tags

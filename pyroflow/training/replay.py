@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from pyroflow.core import private
+from pyroflow.core.private import pytree
 from pyroflow.core.rows import Rows
 from pyroflow.training.recording import Diverged, record
 
 MAX_SHAPES = 8
 _KNOWN = "torch.", "pyro.", "pyroflow."
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_CONTENTS = {"_parameters", "_buffers", "_modules", "_model", *_HOOKS}
+_CONTENTS = {*private.REGISTERED, *private.HOOKS, "_model"}
 _PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device
 
 
@@ -52,7 +52,7 @@ class Replayer:
         self.attempts: dict[Hashable, _Attempt] = {}
 
     def __call__(self, batch: Rows) -> Any:
-        leaves = tree_flatten(batch)[0]
+        leaves = pytree.tree_flatten(batch)[0]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         key = tuple(_layout(leaf) for leaf in leaves)
         if key not in self.attempts and len(self.attempts) >= MAX_SHAPES:
@@ -76,7 +76,7 @@ class Replayer:
             return self.step(batch)
         if attempt.verified:
             return result
-        replayed = tree_map_only(Tensor, torch.clone, self._with_effects(result))
+        replayed = pytree.tree_map_only(Tensor, torch.clone, self._with_effects(result))
         rewind()
         result = self.step(batch)
         attempt.verified = all(map(_same, replayed, self._with_effects(result)))
@@ -88,18 +88,18 @@ class Replayer:
     def _mark(self) -> Callable[[], None]:
         generator = torch.get_rng_state()
         if self.buffers:
-            torch._foreach_copy_(self.copies, self.buffers)
+            private.copy_each_(self.copies, self.buffers)
 
         @torch.no_grad()
         def rewind() -> None:
             torch.set_rng_state(generator)
             if self.buffers:
-                torch._foreach_copy_(self.buffers, self.copies)
+                private.copy_each_(self.buffers, self.copies)
 
         return rewind
 
     def _with_effects(self, result: Any) -> list[Any]:
-        return [*tree_leaves(result), *self.buffers, torch.get_rng_state()]
+        return [*pytree.tree_leaves(result), *self.buffers, torch.get_rng_state()]
 
 
 def _layout(leaf: object) -> Hashable:
@@ -126,7 +126,7 @@ def settings(value: Any, found: list[Any], seen: set[int]) -> bool:
         found.append(
             (id(value), value.layout == torch.strided and value.data_ptr(), value.requires_grad)
         )
-        return not (value._backward_hooks or value._post_accumulate_grad_hooks)
+        return not private.has_gradient_hooks(value)
     if id(value) in seen or isinstance(value, weakref.ref):  # as transforms cache their inverses
         return True
     seen.add(id(value))

@@ -10,8 +10,8 @@ import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from pyroflow.core import private
 from pyroflow.core.checks import trusting
 from pyroflow.core.modes import watching
 from pyroflow.core.module import registered
@@ -59,7 +59,7 @@ class Stepper:
         """Drop the recordings if anything has changed that they would not follow."""
         found: list[Any] = [self.checked, len(self.weights.average)]
         stock = settings([*self.program.parts, *self.weights.modules], found, set())
-        stock &= not (_global_forward_hooks or _global_forward_pre_hooks)
+        stock &= not private.has_global_hooks()
         if found != self.steered_by and self.weights.average:
             self.steered_by, self.known = found, ()
             self.weights.find_buffers()

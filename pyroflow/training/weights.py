@@ -12,6 +12,7 @@ from pyro.nn import PyroModule
 from pyro.poutine import Trace
 from torch import Tensor, nn
 
+from pyroflow.core import private
 from pyroflow.core.module import HoldsData
 from pyroflow.nn.members import MemberLinear
 from pyroflow.programs.program import Program, modules_of
@@ -67,7 +68,7 @@ class Weights:
                 optimizer.step(own, rate, done)
         self.steps += 1
         # The average spans about the last tenth of the steps so far.
-        torch._foreach_lerp_([*self.average.values()], [*self.average], 10 / (9 + self.steps))
+        private.lerp_each_([*self.average.values()], [*self.average], 10 / (9 + self.steps))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -119,9 +120,9 @@ class Weights:
     def _pin_buffers(self) -> None:
         """Turn an assignment to a buffer into a write, so that what we hold stays the buffer."""
         for layer, name, ours in self.places:
-            theirs = layer._buffers[name]
+            theirs = private.buffers_of(layer)[name]
             if theirs is not ours and theirs is not None and _alike(ours, theirs):
-                layer._buffers[name] = ours.copy_(theirs)
+                private.buffers_of(layer)[name] = ours.copy_(theirs)
 
     def find_buffers(self) -> None:
         """List the buffers that training may change: all but data."""

@@ -41,10 +41,10 @@ class Numbers(Outcome):
         components: int = 3,
         skewed: bool = False,
     ) -> None:
-        self.shape = event_shape(features)
+        self.features = self.shape = event_shape(features)
         self.size, self.components = math.prod(self.shape), check_count("components", components)
         super().__init__(context, self.size + components * (1 + 2 * self.size), members, hidden)
-        self.num_settings = 5 + self.size
+        self.num_settings, self.skewed = 5 + self.size, skewed
         self.log_df = nn.Parameter(torch.full((members, 1, 1), 2.0))
         single = (members - torch.arange(members)[:, None]) % 2 == 0
         single &= not skewed

@@ -32,6 +32,7 @@ class Outcome(nn.Module):
     def __init__(self, context: int, outputs: int, members: int, hidden: Sequence[int]) -> None:
         super().__init__()
         self.context, self.members = check_count("context", context), members
+        self.hidden = tuple(hidden)
         self.network = MemberMLP(members, context, outputs, hidden)
 
     def forward(self, features: Tensor) -> Tensor:

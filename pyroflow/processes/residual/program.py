@@ -114,6 +114,13 @@ class ResidualFNP(Module):
         if self.labels is not None:
             self.outcome.observe(self.labels.rows)
 
+    def derived_arguments(self) -> dict[str, Any]:
+        return {
+            "likelihood": getattr(self.outcome, "conditional", self.outcome),
+            "reference_x": self.reference.named_rows,
+            "reference_y": None if self.labels is None else self.labels.rows,
+        }
+
     @program_method
     def model(self, x: Rows, y: Rows | None = None, weight: Rows | None = None) -> Tensor:
         """In training, the DAG among the rows and their y; in prediction, y from the references."""
