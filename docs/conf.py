@@ -3,7 +3,7 @@
 project = "pyroflow"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "docs/index"
-include_patterns = ["README.md", "C*.md", "docs/*.md", "docs/*.rst", "tutorials/[1-9]_*.py"]
+include_patterns = ["README.md", "C*.md", "docs/*.md", "docs/*.rst", "tutorials/[0-9]*.py"]
 exclude_patterns = [".*", "outputs"]
 html_theme, html_title = "furo", "pyroflow"
 

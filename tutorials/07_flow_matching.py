@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 4. Flow matching, from the path to the density
+# # 7. Flow matching, from the path to the density
 #
 # A flow carries noise at $t = 0$ to data at $t = 1$ along an ODE, $dx/dt = v_t(x)$. Flow matching
 # learns $v$ by regression, with no ODE solve. We build it in five steps, and then use `pf.Flow`.

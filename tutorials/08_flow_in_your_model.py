@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 5. A flow prior and a flow decoder in your own model
+# # 8. A flow prior and a flow decoder in your own model
 #
 # We start from an ordinary VAE in Pyro, and swap its prior and its decoder for flows. The data are
 # hard for Normals: three clusters, with skewed noise in each.

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 3. Images: parents, the DAG, and strange inputs
+# # 6. Images: parents, the DAG, and strange inputs
 #
 # `pf.FNP` takes any torch module as its encoder. We train it on the digits 0 to 7, and keep 8 and 9
 # as inputs that it has never met.

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 7. An amortised posterior for your simulator
+# # 9. An amortised posterior for your simulator
 #
 # `pf.amortize` learns from a model's own simulations. It then gives the posterior for any
 # observation at once. Our simulator is a drug's concentration in the blood, measured six times.

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 6. The FP-VAE: samples like these, and a new class
+# # 2. The FP-VAE: samples like these, and a new class
 #
 # An FP-VAE's prior is made of training rows, so you can point at the rows that you want more of.
 # We train one on digits, leaving out every 3.

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 2. The FNP from its equations
+# # 5. The FNP from its equations
 #
 # We write the Functional Neural Process in plain Pyro, train it on a toy regression, and end with
 # a script for your own arrays.

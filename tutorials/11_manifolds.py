@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 9. Angles and rotations
+# # 11. Angles and rotations
 #
 # An angle of $\pi$ is an angle of $-\pi$, which a flat model does not know. Give `pf.Flow` a
 # manifold in place of a size: its paths are then geodesics, and its samples stay on the manifold.

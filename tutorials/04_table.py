@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 1. Your table in five lines
+# # 4. Your table in five lines
 #
 # `FNPRegressor` takes a DataFrame as it is: no scaling, no encoding, no tuning. Here it predicts
 # how far diabetes has progressed after a year, from ten measurements of each patient.

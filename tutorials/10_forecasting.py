@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 8. Forecasting with your own GRU
+# # 10. Forecasting with your own GRU
 #
 # We forecast the sea temperature off Peru a month ahead, from the two years before. The
 # monthly series, 1950 to 2010, is NOAA's, and ships with statsmodels.
