@@ -1,88 +1,139 @@
 # %% [markdown]
-# # 2. The FP-VAE: samples like these, and a new class
+# # 2. An FP-VAE with a flow prior
 #
-# An FP-VAE's prior is made of training rows, so you can point at the rows that you want more of.
-# We train one on digits, leaving out every 3.
+# An FP-VAE is a variational autoencoder whose prior is made of training rows, so you can point at
+# the rows that you want more of. We build `pf.FPVAE` from its parts, train it with `SVI`, and check
+# it in ArviZ.
+#
+# The data are digits. Their pixels have 17 grey levels, and a little noise makes them continuous,
+# as a Normal decoder needs.
 
 # %%
+import copy
+
+import arviz as az
 import matplotlib.pyplot as plt
-import numpy as np
+import pyro
+import torch
+from pyro.infer import SVI, Trace_ELBO
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.svm import SVC
 
 import pyroflow as pf
 
-digits = load_digits()
-train, test, y_train, y_test = train_test_split(digits.images, digits.target, random_state=0)
-seen = train[y_train != 3]
-model = pf.FPAutoencoder(random_state=0).fit(seen)
-
-reader = SVC().fit(train.reshape(-1, 64), y_train)  # only to check our claims
-
-
-def read(images):
-    return reader.predict(images.reshape(-1, 64))
+pyro.set_rng_seed(0)
+levels, labels = load_digits(return_X_y=True)
+pixels = (torch.tensor(levels).float() + torch.rand(levels.shape)) / 17
+train, test, train_labels, _ = train_test_split(pixels, labels, random_state=0)
+read = SVC().fit(train, train_labels).predict  # only to check our claims
 
 
 def show(rows):
-    ax = pf.plot_images(np.stack([images[:12] for images in rows.values()]))
-    ax.set_yticks(range(len(rows)), rows)
+    images = torch.stack([images[:12].clamp(0, 1) for images in rows.values()])
+    pf.plot_images(images.unflatten(-1, (8, 8))).set_yticks(range(len(rows)), rows)
 
 
 # %% [markdown]
-# ## Samples, and the training rows behind them
+# ## Build it
 #
-# `smooth=True` leaves out the pixel noise.
+# A row has two latents. Its embedding $u$ comes from the prior, here a flow, and picks its parents
+# among the references. Its $z$ is drawn near the code of one of them. The decoder sees both.
 
 # %%
-samples = model.sample(300, smooth=True)
-parents, _ = model.parents(samples, k=2)
-show({"samples": samples, "likeliest parent": seen[parents[:, 0]], "next": seen[parents[:, 1]]})
-assert (read(samples) == read(seen[parents[:, 0]])).mean() > 0.85
+U, Z = 4, 8
+reference, leaves = pf.split_reference(train, 80)
+vae = pf.FPVAE(
+    encoder=pf.nn.MLP(64, 128, hidden=(128,)),
+    decoder=pf.nn.NormalHead(64, context=Z + U, hidden=(128, 128), min_scale=0.3),
+    reference_x=reference,
+    num_data=len(leaves),
+    prior=pf.Flow(U, hidden=64),
+    u_features=U,
+    z_features=Z,
+)
 
 # %% [markdown]
-# ## Samples like these examples
+# ## Train it
 #
-# `spread` says how far they may stray.
+# A flow's exact density takes an ODE solve. `pf.matching` puts a flow matching bound in its place,
+# so a step solves nothing and the loss is still a negative ELBO.
 
 # %%
-examples = test[y_test != 3][:12]
-close, loose = (model.sample(12, like=examples, spread=s, smooth=True) for s in (0.5, 1.5))
-show({"examples": examples, "spread 0.5": close, "spread 1.5": loose})
-assert (read(close) == read(examples)).mean() > 0.8
+adam = pyro.optim.ClippedAdam({"lr": 0.006, "lrd": 0.998})
+svi = SVI(pf.matching(vae.model), vae.guide, adam, Trace_ELBO())
+for _ in range(800):
+    svi.step(leaves[torch.randperm(len(leaves))[:128]])
 
 # %% [markdown]
-# ## Filling in gaps
-#
-# Hide the lower half. `sample_missing` draws what it may have been, and `impute` gives the median.
+# Outside `pf.matching`, the flow has its exact density. It fits the embeddings of held-out digits
+# better than the standard Normal that it started as.
 
 # %%
-holed = test[y_test != 3][:60].copy()
-truth, holed[:, 4:] = holed.copy(), np.nan
-draws, median = model.sample_missing(holed, 2), model.impute(holed)
-show({"given": holed, "a draw": draws[0], "another": draws[1], "median": median, "truth": truth})
-error, naive_error = (np.abs(guess - truth)[:, 4:].mean() for guess in (median, np.median(seen, 0)))
-assert error < 0.75 * naive_error
+with torch.no_grad():
+    u = vae.embed(test)
+    gain = vae.prior().log_prob(u) - torch.distributions.Normal(0, 1).log_prob(u).sum(1)
+print(f"The flow gains {gain.mean():.2f} nats a digit")
+assert gain.mean() > 1
 
 # %% [markdown]
-# ## A new class, with no retraining
+# ## New digits, and the references behind them
 #
-# The model has never met a 3. Give it twenty as its references: the networks stay as they are, 3s
-# become more probable, and the samples turn toward them. They are rough, as the decoder has never
-# drawn a 3.
+# `generate` returns the decoder's distribution, whose mean leaves out the pixel noise. With `like`,
+# it gives variations on your examples.
 
 # %%
-threes, held_out = train[y_train == 3][:20], test[y_test == 3]
-before = model.score(held_out)
-model.set_reference(threes)
-after, new = model.score(held_out), model.sample(300, smooth=True)
-show({"before": samples, "the examples": threes, "after": new})
+samples = vae.generate(300).mean
+parents = reference[vae.parents(samples, k=1).indices[:, 0]]
+variations = vae.generate(100, like=test[:100]).mean
+show({"samples": samples, "parents": parents, "examples": test, "variations": variations})
 
-print(f"Log density of held-out 3s: {before:.1f} before, {after:.1f} after")
-shares = [(read(images) == 3).mean() for images in (samples, new)]
-print(f"Samples read as a 3: {shares[0]:.0%} before, {shares[1]:.0%} after")
-assert after > before + 3
-assert shares[0] < 0.05
-assert shares[1] > 0.25
+like_parent = (read(samples) == read(parents)).mean()
+like_example = (read(variations) == read(test[:100])).mean()
+print(f"The same digit as the parent: {like_parent:.0%}; as the example: {like_example:.0%}")
+assert like_parent > 0.5
+assert like_example > 0.7
+
+# %% [markdown]
+# ## Other references, with no retraining
+#
+# Give a copy twenty 4s as its references. The networks stay as they are, and it draws 4s.
+# `set_reference` also [calibrates](../docs/fpvae.md#the-calibrated-prior): it fits the prior to the
+# new references, and keeps the flow only if that scores better.
+
+# %%
+fours, steered = train[train_labels == 4][:20], copy.deepcopy(vae)
+steered.set_reference(fours)
+new = steered.generate(300).mean
+show({"before": samples, "references": fours, "after": new})
+
+before, after = ((read(images) == 4).mean() for images in (samples, new))
+print(f"Samples read as a 4: {before:.0%} before, {after:.0%} after")
+assert before < 0.3
+assert after > 0.8
+
+# %% [markdown]
+# ## Check it in ArviZ
+#
+# In the export, `posterior` holds each held-out row's latents, and `posterior_predictive` its
+# reconstructions. `predictions` holds new rows from the prior, which is the harder test.
+
+# %%
+data = pf.to_arviz(vae, test, num_samples=40, dims={"x": ["row", "pixel"]})
+print(az.summary(data, var_names="u", coords={"row": [0]}, kind="stats"))
+
+# %% [markdown]
+# New digits have as much ink as real ones on average. But the check also finds a flaw that the
+# pictures hide: the amount varies too little.
+
+# %%
+ink = az.extract(data, group="predictions", var_names="x").sum("pixel")
+real_ink = data.observed_data["x"].sum("pixel")
+_, ax = plt.subplots(figsize=(5, 3), layout="constrained")
+ax.hist(real_ink, 25, density=True, color="0.7", label="held-out digits")
+ax.hist(ink.to_numpy().ravel(), 60, density=True, histtype="step", label="new digits")
+ax.set(xlabel="ink: the sum of the pixels", ylabel="density")
+ax.legend()
+assert abs(ink.mean() - real_ink.mean()) < 0.3 * real_ink.std()
+assert 0.6 < ink.std() / real_ink.std() < 0.95
 plt.show()
