@@ -17,3 +17,13 @@ def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.py")],
+    ids=lambda page: page.name,
+)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\(([\w./]+\.(?:md|py|png))[#)]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
