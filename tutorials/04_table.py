@@ -2,7 +2,8 @@
 # # 4. Your table in five lines
 #
 # `FNPRegressor` takes a DataFrame as it is: no scaling, no encoding, no tuning. Here it predicts
-# how far diabetes has progressed after a year, from ten measurements of each patient.
+# how far diabetes has progressed after a year, from ten measurements of each patient. The program
+# inside is [`pf.ResidualFNP`](../docs/residual_fnp.md), our variant of the published FNP.
 
 # %%
 import matplotlib.pyplot as plt
