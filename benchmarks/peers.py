@@ -13,7 +13,7 @@ from torch import distributions as dist
 from torch import nn
 
 from pyroflow.nn.members import MemberLinear, PeriodicMLP
-from pyroflow.recipes.density import validation_size
+from pyroflow.recipes.holdout import validation_size
 
 MEMBERS = 5
 

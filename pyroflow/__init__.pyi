@@ -43,8 +43,8 @@ from .saving.files import load, save
 from .saving.migrations.pickles import upgrade
 from .training.checkpoints import Checkpoint
 from .training.fit import fit
+from .training.progress import History
 from .training.ranks import alone
-from .training.run import History
 
 __all__ = [
     "FNP",

@@ -502,3 +502,16 @@ def test_a_layer_as_wide_as_the_rows_are_many_is_no_weight_for_each_row(build):
     steps = []
     fit(program, tuple(data), batch_size=4, epochs=1, before_step=steps.append)
     assert len(steps) == len(data[0]) // 4
+
+
+def test_stop_after_repeats_a_run_up_to_that_epoch():
+    def run(**options):
+        torch.manual_seed(0)
+        flow, x = pf.Flow(1, hidden=2), torch.randn(20, 1)
+        history = pf.fit(flow, x, epochs=9, validate_every=1, progress=False, **options)
+        return history, flat_weights(flow)
+
+    whole, best = run(validation=lambda epoch: abs(epoch - 4))
+    short, last = run(stop_after=4)
+    assert (short.loss, short.best_epoch) == (whole.loss[:4], 4)
+    assert torch.equal(last, best)

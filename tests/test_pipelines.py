@@ -15,7 +15,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OrdinalEncoder, RobustScaler, StandardScaler
 
 import pyroflow as pf
-from pyroflow.estimators import splits
+from pyroflow.recipes import holdout
 
 ESTIMATORS = pf.FNPRegressor, pf.FNPClassifier, pf.FlowRegressor, pf.FlowDensity, pf.FPAutoencoder
 FEW = {"max_steps": 1, "random_state": 0}
@@ -174,7 +174,7 @@ def test_groups_reach_the_estimator_as_well_as_the_splitter(estimator, routing, 
             seen.append(len(groups))
 
     seen, (X, y, _), groups = [], task(estimator, NOISE), pd.Series(np.arange(60) // 3)
-    monkeypatch.setattr(splits, "check_one_way", record)
+    monkeypatch.setattr(holdout, "check_one_way", record)
     pipeline, strict = make_pipeline(StandardScaler(), estimator(**FEW)), {"error_score": "raise"}
     cross_validate(pipeline, X, y, cv=GroupKFold(2), params={"groups": groups}, **strict)
     search = GridSearchCV(estimator(**FEW), {"max_steps": [1]}, cv=GroupKFold(2), **strict)

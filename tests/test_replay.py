@@ -174,3 +174,11 @@ def test_fits_elbo_is_trace_elbo(build, temperature):
         gradients = torch.autograd.grad(loss, [*program.parameters()])
         found.append(torch.cat([loss[None], *map(torch.flatten, gradients)]))
     assert torch.allclose(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("place", ["record", "settings"])
+def test_any_failure_of_replay_itself_leaves_the_ordinary_step(place, monkeypatch):
+    expected = outcome(classifier, replay=False)
+    monkeypatch.setattr(replay, place, mock.Mock(side_effect=AttributeError("a private name")))
+    assert outcome(classifier, replay=True) == expected
+    assert getattr(replay, place).called

@@ -14,7 +14,7 @@ from pyro.infer import Predictive, Trace_ELBO
 from scipy import stats
 
 import pyroflow as pf
-from pyroflow.processes.residual import neighbours
+from pyroflow.processes import neighbours
 from pyroflow.processes.residual.student import StudentMixture
 from pyroflow.training.optimizers import orthogonalise
 

@@ -106,6 +106,9 @@ class Module(PyroModule):
             for key in keys:
                 pyro.param(key)
 
+    def check_training_data(self, data: Any) -> None:
+        """Called by :func:`~pyroflow.fit` with all its rows. Override it to refuse unfit ones."""
+
     def _sync(self) -> list[str]:
         """Take over values loaded into the store, enter ours there, and list the weights' keys."""
         if self._out_of_store or _STORE_UNUSED.get():

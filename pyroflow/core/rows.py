@@ -160,6 +160,7 @@ def take_rows(data: Rows, index: Tensor | slice) -> Rows:
 
 def blocks(count: int, size: int) -> Iterator[slice]:
     """Slices of at most ``size`` that cover ``count`` rows; one empty slice if there are none."""
+    size = max(size, 1)
     return (slice(start, start + size) for start in range(0, max(count, 1), size))
 
 
@@ -175,6 +176,11 @@ def collect(parts: Iterable[Sequence[Tensor]], rows: int) -> list[Tensor]:
             whole[start : start + len(block)] = block
         start += len(part[0])
     return wholes
+
+
+def in_blocks(work: Callable[[slice], Sequence[Tensor]], rows: int, size: int) -> list[Tensor]:
+    """``work`` on slices of at most ``size`` rows, with its tensors joined."""
+    return collect(map(work, blocks(rows, size)), rows)
 
 
 def out_buffer(tensor: Tensor) -> Tensor | None:

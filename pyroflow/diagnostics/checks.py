@@ -16,7 +16,7 @@ from pyroflow.core.modes import forked
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.flows.solver import Solver, SolverError
 from pyroflow.inference.importance import pareto_k, pareto_k_limit
-from pyroflow.processes.process import Connectivity
+from pyroflow.processes.referencing import Connectivity
 
 LEVELS = 0.5, 0.8, 0.9, 0.95
 # A fault must be both beyond chance and large enough to matter.

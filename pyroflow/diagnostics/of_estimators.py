@@ -24,7 +24,7 @@ from pyroflow.diagnostics.subject import (
 from pyroflow.estimators.base import check_rows
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.nn.support import Support
-from pyroflow.processes.process import Connectivity
+from pyroflow.processes.referencing import Connectivity
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.programs.predictive import Sites, check_entries
 from pyroflow.programs.readings import ROW, Site, is_angle

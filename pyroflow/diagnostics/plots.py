@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from pyroflow.diagnostics.panels import one_axes
-from pyroflow.processes.process import Parents
+from pyroflow.processes.referencing import Parents
 
 
 def plot_images(images: Tensor, ax: Axes | None = None) -> Axes:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyroflow.core.rows import Rows, mostly_distinct, named_tensors, row_keys
 from pyroflow.flows.distribution import FlowDistribution
-from pyroflow.processes.process import Connectivity
+from pyroflow.processes.referencing import Connectivity
 from pyroflow.programs.predictive import Sites
 from pyroflow.programs.readings import ROW
 

@@ -17,12 +17,12 @@ from pyroflow.core.modes import predicting, seeded
 from pyroflow.core.rows import take_rows
 from pyroflow.estimators.base import MIN_ROWS, fit_method
 from pyroflow.estimators.conversion import ConvertsRows
-from pyroflow.estimators.splits import split_rows
 from pyroflow.processes.conditionals import centre
 from pyroflow.processes.observations import Observations, check_matching
 from pyroflow.processes.posterior import MEDIAN_DRAWS, Posterior
 from pyroflow.processes.reference import MAX_REFERENCES
 from pyroflow.recipes import autoencoding
+from pyroflow.recipes.holdout import split_rows
 from pyroflow.tables.schema import Matrix
 
 CHOICES = {

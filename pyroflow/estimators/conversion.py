@@ -79,7 +79,7 @@ class ConvertsRows(Estimator):
         """A block at a time, so that memory does not grow with the rows."""
         count, columns = matrix.shape
         side = self._side(covariates, exposure, count)
-        for part in blocks(count, max(1, BLOCK_ENTRIES // (columns * copies))):
+        for part in blocks(count, BLOCK_ENTRIES // (columns * copies)):
             rows = take_rows(side, part)._replace(x=self.codec_.rows(block := matrix[part]))
             yield _Given(block, self.program_.conform(*rows))
 

@@ -52,7 +52,7 @@ class Inputs:
         return np.zeros(len(rows))
 
     def blocks(self, rows: int, most: int = 2**16) -> Iterator[slice]:
-        return blocks(rows, max(1, min(most, BLOCK_ENTRIES // self.size)))
+        return blocks(rows, min(most, BLOCK_ENTRIES // self.size))
 
     def over_rows(self, matrix: Matrix, work: Callable[[Batch], Any], most: int) -> list[Any]:
         """``work`` on batches of about ``most`` completions, with its tensors joined in order."""

@@ -9,11 +9,11 @@ from torch import Tensor
 from pyroflow.core.checks import check_size
 from pyroflow.core.rows import take_rows
 from pyroflow.estimators.base import Estimator
-from pyroflow.estimators.splits import split_rows
 from pyroflow.geometry.manifold import Manifold
 from pyroflow.nn.support import Support
 from pyroflow.recipes import cells
 from pyroflow.recipes.density import FittedDensity
+from pyroflow.recipes.holdout import split_rows
 
 
 class FlowEstimator(Estimator):

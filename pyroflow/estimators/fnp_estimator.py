@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from pyroflow.core.modes import forked
 from pyroflow.core.rows import row_keys
-from pyroflow.estimators import splits
 from pyroflow.estimators.base import MIN_ROWS, Estimator, check_rows, fit_method
 from pyroflow.estimators.features import Batch, Converted, Features, Images, Inputs
 from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.processes.residual.program import ResidualFNP
-from pyroflow.recipes import ensemble
-from pyroflow.recipes.ensemble import Examples, Plan, Split
+from pyroflow.recipes import ensemble, holdout
+from pyroflow.recipes.ensemble import Examples, Plan
+from pyroflow.recipes.holdout import Split
 from pyroflow.tables.frames import as_pandas, library_of, take
 from pyroflow.tables.schema import Matrix
 
@@ -74,7 +74,7 @@ class FNPEstimator(Estimator):
         or random rows, which then join the rest. A weight says how much a row counts beside others.
         """
         self._check_supervised(y, X_val, y_val)
-        splits.check_one_way(groups, given := X_val is not None)
+        holdout.check_one_way(groups, given := X_val is not None)
         earlier = dict(vars(self)) if self.warm_start and hasattr(self, "start_") else {}
         X, y, groups, weight, used = self._weighted(X, y, groups, sample_weight)
         matrix = self._learn(X, y)
@@ -202,17 +202,17 @@ class FNPEstimator(Estimator):
             folds = [Split(torch.arange(len(rows)), rows[:0])] if same else []
         else:
             if groups is None:
-                units = splits.copies(keys, row_keys(y - y.median(0).values))
+                units = holdout.copies(keys, row_keys(y - y.median(0).values))
             else:
                 units = torch.tensor(pd.factorize(np.asarray(groups).astype(str))[0])
-            count = splits.FOLDS if len(rows) <= ensemble.MAX_FOLD_ROWS else 1
-            if not (folds := splits.make_folds(units, labels, groups is not None, count)):
+            count = holdout.FOLDS if len(rows) <= ensemble.MAX_FOLD_ROWS else 1
+            if not (folds := holdout.make_folds(units, labels, groups is not None, count)):
                 raise ValueError(
                     f"None of the {len(rows)} rows can be held out and leave two rows, and every "
                     "class, to train on. Pass more rows or groups, or X_val and y_val."
                 )
             if start is not None:
-                folds = splits.follow(folds, start.keys, keys, units, labels)
+                folds = holdout.follow(folds, start.keys, keys, units, labels)
         return folds, [Split(keys[fold.kept], keys[fold.held]) for fold in folds]
 
     def _train(

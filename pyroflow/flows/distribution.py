@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
@@ -14,15 +14,12 @@ from torch import Tensor
 
 from pyroflow.core.checks import check_size, check_trailing, checks_values
 from pyroflow.core.modes import evaluating, is_predicting
-from pyroflow.core.rows import blocks, collect
+from pyroflow.core.rows import in_blocks
 from pyroflow.flows import bound
 from pyroflow.flows.guards import refuse_importance_weighting
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean
 from pyroflow.geometry.support import OnManifold
-
-if TYPE_CHECKING:
-    from pyroflow.flows.flow import Flow
 
 BLOCK_ROWS = 2048
 MAX_DEVIATIONS = 1e16
@@ -37,7 +34,7 @@ class FlowDistribution(TorchDistribution):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
     has_rsample = True
 
-    def __init__(self, flow: "Flow", context: Tensor | None, time: float = 1.0) -> None:
+    def __init__(self, flow: Any, context: Tensor | None, time: float = 1.0) -> None:
         self.flow, self.context, self.time = flow, context, time
         self._drawn: tuple[Tensor, Tensor] | None = None
         self._context_batch = torch.Size()
@@ -175,9 +172,8 @@ class FlowDistribution(TorchDistribution):
                 embedding = self._embed_each_once(contexts, index[part])
             return function(rows[part], embedding)
 
-        parts = blocks(len(rows), max(32, BLOCK_ROWS // max(1, cost)))
         with evaluating(self.flow):  # dropout would give each evaluation another ODE
-            joined = collect(map(solve, parts), len(rows))
+            joined = in_blocks(solve, len(rows), max(32, BLOCK_ROWS // max(1, cost)))
         return [result.reshape((*batch_shape, *result.shape[1:])) for result in joined]
 
     def _contexts(self, batch_shape: torch.Size) -> tuple[Tensor | None, Any]:

@@ -20,9 +20,10 @@ from pyroflow.inference.handlers import Until
 from pyroflow.inference.importance import WeightedDraws, defensive_noise, pareto_k_limit
 from pyroflow.inference.simulation import Observation, Simulator
 from pyroflow.nn.networks import SetEncoder
-from pyroflow.recipes.density import FittedDensity, validation_size
+from pyroflow.recipes.density import FittedDensity
+from pyroflow.recipes.holdout import split_rows
+from pyroflow.training.progress import History
 from pyroflow.training.ranks import alone
-from pyroflow.training.run import History
 
 MIN_SIMULATIONS = 50
 
@@ -77,8 +78,9 @@ def amortize(
         encoder = SetEncoder(context.shape[-1])
     density = FittedDensity.of(*pairs, encoder=encoder)
     density.flow.to(simulator.device)
-    held = validation_size(count)
-    training, validation = take_rows(pairs, slice(held, None)), take_rows(pairs, slice(held))
+    training, validation = (
+        take_rows(pairs, rows) for rows in split_rows(torch.arange(count), None)
+    )
     with alone():
         history = density.train_on(training, validation, steps, progress=progress)
     return AmortizedGuide(simulator, density.requires_grad_(False), history)

@@ -22,7 +22,7 @@ from pyroflow.processes.conditionals import (
     try_out,
 )
 from pyroflow.processes.functional import FunctionalProcess
-from pyroflow.processes.process import Parents
+from pyroflow.processes.referencing import Parents
 
 
 class FNP(Module):
@@ -150,6 +150,10 @@ class FNP(Module):
     def parents(self, x: Rows, k: int = 5) -> Parents:
         """The ``k`` most probable parents of each row, and the probabilities of their edges."""
         return self.process.parents(x, k)
+
+    def set_reference(self, reference_x: Rows, reference_y: Rows | None = None) -> None:
+        """Replace the references, and keep the weights."""
+        self.process.set_reference(reference_x, reference_y)
 
     def _likelihood(self, u: Tensor, z: Tensor) -> dist.TorchDistribution:
         return call(self.likelihood, join(z, u) if self.plus else z)

@@ -1,14 +1,14 @@
 """The Functional Process VAE: the FNP's graph as the prior of a variational autoencoder."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
 from pyroflow.core.checks import check_count, check_positive, check_size
-from pyroflow.core.modes import evaluating, predicting
+from pyroflow.core.modes import predicting
 from pyroflow.core.module import program_method
 from pyroflow.core.rows import Rows, as_tensors, count_rows, map_rows, row_keys, take_rows
 from pyroflow.processes.calibrated import CalibratedPrior, Calibration, calibrate
@@ -17,9 +17,19 @@ from pyroflow.processes.distributions import DiagonalNormal, Edges, ParentsMixtu
 from pyroflow.processes.kernels import Codes, Kernels
 from pyroflow.processes.observations import Observations, check_matching, gather
 from pyroflow.processes.posterior import Posterior
-from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, Parents, ReferenceProcess
+from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, ReferenceProcess
 from pyroflow.processes.reference import ReferenceCache
+from pyroflow.processes.referencing import Parents
 from pyroflow.processes.step import Step
+
+
+class _Batch(NamedTuple):
+    """One step's references and leaves, and the encodings of both."""
+
+    references: Observations
+    leaves: Observations
+    of_references: Encoding
+    of_leaves: Encoding
 
 
 class FPVAE(ReferenceProcess):
@@ -138,35 +148,10 @@ class FPVAE(ReferenceProcess):
         """Score the references and the rows of ``x``; without ``x``, draw ``size`` new rows."""
         with predicting(x is None):
             step = Step(self, self.prefix, is_guide=False)
-            references, leaves, encoded, _ = self._start(step, x, covariates, exposure)
-            rows = leaves.rows(size)
-            if step.predicting and self.calibration.done:
-                calibrated = self.calibrated_prior()
-                with step.plate("leaves", rows, rows):
-                    u = step.sample("u", calibrated.of_u())
-                    z = step.sample("z", calibrated.of_z(u))
-                    return step.sample("x", self.decode(u, z, leaves), obs=leaves.x)
-            reference_plate, leaves_plate = self._plates(step, rows, len(encoded.u))
-            prior, messages = self._prior(), self._messages(encoded.z)
-            with reference_plate:
-                with self._weighted(step):
-                    u_reference = step.sample("reference_u", prior)
-                dag = step.shared("G", self._dag(step, u_reference))
-                with self._weighted(step):
-                    z = step.sample("reference_z", p_reference := ParentsMixture(dag, messages))
-                observed = references.x
-                if step.predicting and self.augment is not None:  # as in training, to be in support
-                    observed = self.augment(observed)
-                step.sample("reference_x", self.decode(u_reference, z, references), observed)
-            with leaves_plate:
-                with self._weighted(step):
-                    u = step.sample("u", prior.expand([rows]))
-                edges = step.shared("A", self._bipartite(step, u, u_reference))
-                with self._weighted(step):
-                    z = step.sample("z", p_leaves := ParentsMixture(edges, messages))
-                x = step.sample("x", self.decode(u, z, leaves), obs=leaves.x)
-            self._adapt(step, {"reference_z": p_reference, "z": p_leaves})
-            return x
+            batch = self._batch(step, x, covariates, exposure)
+            is_calibrated = step.predicting and self.calibration.done
+            model = self._calibrated_model if is_calibrated else self._graph_model
+            return model(step, batch, batch.leaves.rows(size))
 
     @program_method
     def guide(
@@ -180,24 +165,40 @@ class FPVAE(ReferenceProcess):
         """q(u | x), the model's own G and A, and q(z | x). Without ``x``, the references' only."""
         with predicting(x is None):
             step = Step(self, self.prefix, is_guide=True)
-            _, _, reference, leaves = self._start(step, x, covariates, exposure)
-            reference_plate, leaves_plate = self._plates(step, len(leaves.u), len(reference.u))
-            if graph := not (step.predicting and self.calibration.done):
-                with reference_plate:
-                    with self._weighted(step):
-                        u_reference = step.sample("reference_u", DiagonalNormal(reference.u))
-                    step.shared("G", self._dag(step, u_reference))
-                    with self._weighted(step):
-                        step.sample("reference_z", DiagonalNormal(reference.z))
-            if x is None:
-                return
-            with leaves_plate:
-                with self._weighted(step):
-                    u = step.sample("u", DiagonalNormal(leaves.u))
-                if graph:
-                    step.shared("A", self._bipartite(step, u, u_reference))
-                with self._weighted(step):
-                    step.sample("z", DiagonalNormal(leaves.z))
+            batch = self._batch(step, x, covariates, exposure)
+            if not (step.predicting and self.calibration.done):
+                encodings = [batch.of_references, batch.of_leaves][: 1 if x is None else 2]
+                self._guide(step, *encodings, is_prior=False)
+            elif x is not None:
+                with step.plate("leaves", self.num_data, len(batch.of_leaves.u)):
+                    step.sample("u", DiagonalNormal(batch.of_leaves.u))
+                    step.sample("z", DiagonalNormal(batch.of_leaves.z))
+
+    def _graph_model(self, step: Step, batch: _Batch, rows: int) -> Tensor:
+        prior, messages = self._prior(), self._messages(batch.of_references.z)
+        of_u = prior.expand([len(messages)]), prior.expand([rows])
+        references, leaves = self.graph(step, *of_u, is_prior=False)
+        with references.plate:
+            with self._kl_weighted(step):
+                p_reference = ParentsMixture(references.edges, messages)
+                z = step.sample("reference_z", p_reference)
+            observed = batch.references.x
+            if step.predicting and self.augment is not None:  # as in training, to be in support
+                observed = self.augment(observed)
+            step.sample("reference_x", self.decode(references.u, z, batch.references), observed)
+        with leaves.plate:
+            with self._kl_weighted(step):
+                z = step.sample("z", p_leaves := ParentsMixture(leaves.edges, messages))
+            x = step.sample("x", self.decode(leaves.u, z, batch.leaves), batch.leaves.x)
+        self._adapt_kl_weight(step, p_reference, p_leaves)
+        return x
+
+    def _calibrated_model(self, step: Step, batch: _Batch, rows: int) -> Tensor:
+        prior = self.calibrated_prior()
+        with step.plate("leaves", rows, rows):
+            u = step.sample("u", prior.of_u())
+            z = step.sample("z", prior.of_z(u))
+            return step.sample("x", self.decode(u, z, batch.leaves), batch.leaves.x)
 
     @torch.no_grad()
     def generate(
@@ -273,7 +274,7 @@ class FPVAE(ReferenceProcess):
         """Replace the references, keep the weights, and :meth:`calibrate` unless told not to."""
         rows = gather("reference_", reference_x, reference_covariates, reference_exposure)
         check_matching(Observations.of(rows)[1:], self._references[1:])
-        self.reference = self._store_like_reference(rows)
+        self.reference = self._as_reference(rows)
         if calibrate:
             self.calibrate()
 
@@ -320,10 +321,7 @@ class FPVAE(ReferenceProcess):
     @torch.no_grad()
     def codes(self, rows: Observations | None = None) -> Codes:
         """The latents of ``rows``, or of the references: u and then z."""
-        with evaluating(self.encoder):
-            encoded = (
-                self._encoded_reference() if rows is None else self._encode_in_blocks(rows.packed)
-            )
+        encoded = self._encoded_reference() if rows is None else self._encode_in_blocks(rows.packed)
         return self._as_codes(self._split(encoded))
 
     @torch.no_grad()
@@ -332,10 +330,10 @@ class FPVAE(ReferenceProcess):
         self.register()
         widths, first = self.calibration.widths, take_rows(self.reference.rows, slice(references))
         codes = self.codes(None if references is None else Observations.of(first))
-        if (built := self._kernels.get(list(codes))) is None:
-            built = Kernels.around(codes, widths), row_keys(Observations.of(first).x).sort()
-            self._kernels.put(list(codes), built)
-        kernels, keys = built
+        kernels, keys = self._kernels.get(
+            [*codes],
+            lambda: (Kernels.around(codes, widths), row_keys(Observations.of(first).x).sort()),
+        )
         learned = None if self.prior is None else call(self.prior)
         uses_learned = learned is not None and bool(self.calibration.keeps_prior)
         return CalibratedPrior(
@@ -351,24 +349,16 @@ class FPVAE(ReferenceProcess):
             WithGaps(distribution) if self.reference.gaps and rows.x is not None else distribution
         )
 
-    def _start(
-        self, step: Step, *arguments: Rows | None
-    ) -> tuple[Observations, Observations, Encoding, Encoding]:
-        """This step's references and leaves, and the encodings of both."""
+    def _batch(self, step: Step, *arguments: Rows | None) -> _Batch:
+        prepare = self._prediction_batch if step.predicting else self._training_batch
+        return step.once("encoding", lambda: prepare(self.conform(*arguments)))
 
-        def start() -> tuple[Observations, Observations, Encoding, Encoding]:
-            leaves, references = self.conform(*arguments), self.reference.rows
-            if not step.predicting:
-                return self._start_training(leaves)
-            encodings = self._encode_for_prediction(None if leaves.x is None else leaves.packed)
-            like = self.log_bandwidth
-            return map_rows(lambda r: r.to(like), Observations.of(references)), leaves, *encodings
+    def _prediction_batch(self, leaves: Observations) -> _Batch:
+        encodings = self._encode_for_prediction(None if leaves.x is None else leaves.packed)
+        references = map_rows(lambda part: part.to(self._like), self._references)
+        return _Batch(references, leaves, *encodings)
 
-        return step.once("encoding", start)
-
-    def _start_training(
-        self, leaves: Observations
-    ) -> tuple[Observations, Observations, Encoding, Encoding]:
+    def _training_batch(self, leaves: Observations) -> _Batch:
         references, count = self.reference.rows, self.reference.count
         if self.reference_batch is not None and self.reference_batch < count:
             references = take_rows(references, torch.randperm(count)[: self.reference_batch])
@@ -378,10 +368,10 @@ class FPVAE(ReferenceProcess):
             rows = rows._replace(x=self.augment(rows.x))
         encoded = self._encode(rows.packed)
         parts = slice(count), slice(count, None)
-        observed, encodings = ([take_rows(of, p) for p in parts] for of in (rows, encoded))
-        return observed[0], observed[1], self._split(encodings[0]), self._split(encodings[1])
+        observed, encodings = [take_rows(rows, at) for at in parts], [encoded[at] for at in parts]
+        return _Batch(observed[0], observed[1], *map(self._split, encodings))
 
-    def _features(self, rows: Rows) -> Any:
+    def _call_encoder(self, rows: Rows) -> Any:
         rows = Observations.of(rows)
         return self.encoder(rows.rates, *(() if rows.covariates is None else (rows.covariates,)))
 

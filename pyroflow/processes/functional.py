@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from pyroflow.core.checks import check_count, check_size
-from pyroflow.core.modes import evaluating, is_predicting
 from pyroflow.core.module import program_method
 from pyroflow.core.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
 from pyroflow.nn.standardizer import Standardizer
@@ -16,6 +15,7 @@ from pyroflow.processes import graphs
 from pyroflow.processes.distributions import DiagonalNormal, parents_average
 from pyroflow.processes.process import BLOCK_ENTRIES, Encoding, ReferenceProcess
 from pyroflow.processes.reference import StoredRows, as_labels
+from pyroflow.processes.step import Step
 
 BLOCK_DRAWS = 2**15
 
@@ -93,41 +93,28 @@ class FunctionalProcess(ReferenceProcess):
     @program_method
     def model(self, x: Rows) -> tuple[Latents, Latents]:
         """Sample u, G and z for the references and u, A and z for the rows of ``x``."""
-        step, reference, leaves = self._begin(x, is_guide=False)
-        reference_plate, leaves_plate = self._plates(step, len(leaves.u))
-        messages = self._messages(reference)
-        with reference_plate:
-            u_reference = step.shared("reference_u", DiagonalNormal(reference.u))
-            dag = step.shared("G", self._dag(step, u_reference))
-            with self._weighted(step):
-                z_reference = step.sample(
-                    "reference_z", p_reference := parents_average(dag, messages)
-                )
-        with leaves_plate:
-            u = step.shared("u", DiagonalNormal(leaves.u))
-            edges = step.shared("A", self._bipartite(step, u, u_reference))
-            with self._weighted(step):
-                z = step.sample("z", p_leaves := parents_average(edges, messages))
-        self._adapt(step, {"reference_z": p_reference, "z": p_leaves})
-        return Latents(u_reference, z_reference, reference_plate), Latents(u, z, leaves_plate)
+        step = Step(self, self.prefix, is_guide=False)
+        reference, encoded = self._encodings(step, x)
+        messages, of_u = self._messages(reference), map(DiagonalNormal, (reference.u, encoded.u))
+        references, leaves = self.graph(step, *of_u, is_prior=True)
+        with self._kl_weighted(step):
+            with references.plate:
+                p_reference = parents_average(references.edges, messages)
+                z_reference = step.sample("reference_z", p_reference)
+            with leaves.plate:
+                z = step.sample("z", p_leaves := parents_average(leaves.edges, messages))
+        self._adapt_kl_weight(step, p_reference, p_leaves)
+        of_references = Latents(references.u, z_reference, references.plate)
+        return of_references, Latents(leaves.u, z, leaves.plate)
 
     @program_method
     def guide(self, x: Rows) -> None:
         """The model's own u, G and A, and q(z | x). In prediction, the references' sites only."""
-        step, reference, leaves = self._begin(None if is_predicting() else x, is_guide=True)
-        reference_plate, leaves_plate = self._plates(step, len(leaves.u))
-        with reference_plate:
-            u_reference = step.shared("reference_u", DiagonalNormal(reference.u))
-            step.shared("G", self._dag(step, u_reference))
-            with self._weighted(step):
-                step.sample("reference_z", DiagonalNormal(reference.z))
+        step = Step(self, self.prefix, is_guide=True)
         if step.predicting:
-            return
-        with leaves_plate:
-            u = step.shared("u", DiagonalNormal(leaves.u))
-            step.shared("A", self._bipartite(step, u, u_reference))
-            with self._weighted(step):
-                step.sample("z", DiagonalNormal(leaves.z))
+            self._guide(step, self._encode_for_prediction(None)[0], is_prior=True)
+        else:
+            self._guide(step, *self._encodings(step, x), is_prior=True)
 
     @torch.no_grad()
     def draw(
@@ -162,12 +149,11 @@ class FunctionalProcess(ReferenceProcess):
         u_reference = DiagonalNormal(reference.u).shift(noise(torch.randn, count, self.u_features))
         u_noise, uniform = noise(torch.randn, 1, self.u_features), noise(torch.rand, 1, count)
         z_noise = noise(torch.randn, 1, self.z_features)
-        for rows in blocks(count_rows("x", x), max(1, BLOCK_DRAWS // num_samples)):
-            with evaluating(self.encoder):
-                leaves = self._encode_leaves(take_rows(x, rows))
+        for rows in blocks(count_rows("x", x), BLOCK_DRAWS // num_samples):
+            leaves = self._encode_leaves(take_rows(x, rows))
             u = DiagonalNormal(leaves.u).shift(u_noise)
             z = u.new_empty(*u.shape[:2], self.z_features)
-            for draws in blocks(num_samples, max(1, BLOCK_ENTRIES // max(1, u.shape[1] * count))):
+            for draws in blocks(num_samples, BLOCK_ENTRIES // max(1, u.shape[1] * count)):
                 log_p = graphs.log_kernel(u[draws], u_reference[draws], bandwidth)
                 edges = graphs.hard_edges_(log_p, uniform[draws])
                 z[draws] = parents_average(edges, messages).shift(z_noise[draws])
@@ -180,7 +166,7 @@ class FunctionalProcess(ReferenceProcess):
             raise ValueError(f"reference_y does not fit: this process was built with {had}.")
         if reference_y is not None:
             reference_y = self.conform_labels("reference_y", reference_y)
-        reference = self._store_like_reference(reference_x)
+        reference = self._as_reference(reference_x)
         self.reference, self.labels = reference, self._store_labels(reference_y, reference.count)
 
     def conform_labels(self, name: str, y: Rows) -> Tensor:
@@ -188,6 +174,10 @@ class FunctionalProcess(ReferenceProcess):
         if self.labels is not None:
             y = self.labels.conform(name, y, self.log_bandwidth.dtype)
         return self._as_labels(name, y)
+
+    def _encodings(self, step: Step, x: Rows) -> tuple[Encoding, Encoding]:
+        encode = self._encode_for_prediction if step.predicting else self._encode_for_training
+        return step.once("encoding", lambda: encode(self._conform(x)))
 
     def _messages(self, reference: Encoding) -> Tensor:
         """What each reference tells its children: a mean and log-scale of z, ``(R, 2 Z)``."""
@@ -202,14 +192,13 @@ class FunctionalProcess(ReferenceProcess):
     def _store_labels(self, y: Rows | None, count: int) -> StoredRows | None:
         if y is None:
             return None
-        like = self.log_bandwidth
-        labels = StoredRows("reference_y", self._as_labels("reference_y", y), like.dtype)
+        labels = self._stored("reference_y", self._as_labels("reference_y", y))
         if labels.count != count:
             raise ValueError(
                 f"reference_y has {labels.count} rows but reference_x has {count}. "
                 "Pass one label for each reference."
             )
-        return labels.to(like.device)
+        return labels
 
     def _as_labels(self, name: str, y: Rows) -> Tensor:
         return as_labels(name, y, self.classes, self.log_bandwidth.dtype)

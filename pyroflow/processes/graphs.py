@@ -182,6 +182,6 @@ class _WeightedSquares(torch.autograd.Function):
 def _squared_differences(z: Tensor, loc: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """For each block of r rows of ``loc``, their squared differences from ``z``: ``(r, Z, N)``."""
     columns = z.mT.contiguous()
-    for part in blocks(len(loc), max(1, _BLOCK_ENTRIES // max(1, z.numel()))):
+    for part in blocks(len(loc), _BLOCK_ENTRIES // max(1, z.numel())):
         points, centres = torch.broadcast_tensors(columns, loc[part, :, None])
         yield part, torch.nn.functional.mse_loss(points, centres, reduction="none")  # in one pass

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyroflow.core.rows import blocks
 from pyroflow.processes import graphs
-from pyroflow.processes.residual.neighbours import nearest
+from pyroflow.processes.neighbours import nearest
 
 BLOCK_ENTRIES = 2**19
 # Logits of the pulls toward the local and the overall mean. Then the log weights of the local
@@ -107,7 +107,7 @@ class Kernels:
     def log_terms(self, points: Tensor, index: Tensor) -> Tensor:
         """Points ``(N, S, W)`` under their row's components ``(N, K)``: ``(N, S, K)``."""
         terms, size = [], points.shape[-1]
-        for part in blocks(len(points), max(1, BLOCK_ENTRIES // (index.shape[1] * size**2))):
+        for part in blocks(len(points), BLOCK_ENTRIES // (index.shape[1] * size**2)):
             needed, place = index[part].unique(return_inverse=True)
             gaussians = self.components(needed).gaussians(self.widths)
             terms.append(_log_normal(points[part], *(each[place] for each in gaussians)))
@@ -192,7 +192,7 @@ def _log_normal(points: Tensor, loc: Tensor, factor: Tensor) -> Tensor:
     centre = points.mean(1, keepdim=True)
     offset = (whiten @ (centre - loc)[..., None]).flatten(1)[:, None]
     whiten, lengths = whiten.flatten(1, 2).mT, []
-    for part in blocks(count, max(1, BLOCK_ENTRIES // max(1, offset.numel()))):
+    for part in blocks(count, BLOCK_ENTRIES // max(1, offset.numel())):
         white = torch.baddbmm(offset, points[:, part] - centre, whiten)
         lengths.append(torch.linalg.vector_norm(white.unflatten(2, (-1, size)), dim=-1))
     return -0.5 * torch.cat(lengths, 1).square() - constant[:, None]
@@ -211,7 +211,7 @@ def fit_widths(folds: Sequence[tuple[Kernels, Codes]], generator: torch.Generato
         gumbel = gumbel_noise(len(kernels), generator, start)
         indices, log_weights = kernels.shortlist(held.loc, held.variance, gumbel, 24)
         points = held.points(4, generator)
-        for part in blocks(len(points), max(1, BLOCK_ENTRIES // (24 * points.shape[2] ** 2))):
+        for part in blocks(len(points), BLOCK_ENTRIES // (24 * points.shape[2] ** 2)):
             components = kernels.components(indices[part].flatten())
             cases.append((components, points[part], log_weights[part]))
     free = torch.zeros_like(start, requires_grad=True)

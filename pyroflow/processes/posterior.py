@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,7 @@ from pyroflow.core.modes import predicting, seeded
 from pyroflow.core.rows import blocks, take_rows
 from pyroflow.processes.kernels import Codes, gumbel_noise
 from pyroflow.processes.observations import Observations
-from pyroflow.processes.process import Parents
-
-if TYPE_CHECKING:
-    from pyroflow.processes.fpvae import FPVAE
+from pyroflow.processes.referencing import Parents
 
 BLOCK_ENTRIES = 2**21
 BLOCK_ROWS = 64
@@ -64,13 +61,13 @@ class Posterior:
     A row that is exactly one of the references does not get that one as a parent.
 
     Args:
-        vae: The model.
+        vae: The ``FPVAE``.
         generator: The source of all noise.
         references: Use only the first so many, to be quick.
     """
 
     def __init__(
-        self, vae: "FPVAE", generator: torch.Generator | None = None, references: int | None = None
+        self, vae: Any, generator: torch.Generator | None = None, references: int | None = None
     ) -> None:
         self.vae, self.generator = vae, generator
         self.prior = vae.calibrated_prior(references)

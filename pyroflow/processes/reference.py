@@ -1,6 +1,7 @@
 """The reference set: the training rows that other rows take as parents."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ from pyroflow.core.rows import (
     row_keys,
     take_rows,
 )
+
+T = TypeVar("T")
 
 MAX_REFERENCES = 30_000
 MIN_TELLING_ROWS = 5
@@ -172,17 +175,12 @@ class ReferenceCache:
     def __init__(self) -> None:
         self.entry: tuple[list[Tensor], Any] | None = None
 
-    def get(self, sources: list[Tensor]) -> Any:
+    def get(self, sources: list[Tensor], compute: Callable[[], T]) -> T:
         # Contents are compared, since optimisers that write through .data leave no other sign.
-        if (entry := self.entry) is None or len(entry[0]) != len(sources):
-            return None
-        for old, new in zip(entry[0], sources, strict=True):
-            if (old.dtype, old.device) != (new.dtype, new.device) or not _same(old, new):
-                return None
+        entry = self.entry
+        if entry is None or len(entry[0]) != len(sources) or not all(map(_same, entry[0], sources)):
+            self.entry = entry = [source.detach().clone() for source in sources], compute()
         return entry[1]
-
-    def put(self, sources: list[Tensor], encoding: Any) -> None:
-        self.entry = [source.detach().clone() for source in sources], encoding
 
     def __getstate__(self) -> dict[str, None]:
         return {"entry": None}
@@ -200,4 +198,6 @@ def tensors_of(*modules: nn.Module) -> list[Tensor]:
 
 
 def _same(old: Tensor, new: Tensor) -> bool:
+    if (old.dtype, old.device) != (new.dtype, new.device):
+        return False
     return torch.equal(old, new) or (old.shape == new.shape and old.allclose(new, 0, 0, True))

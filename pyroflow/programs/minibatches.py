@@ -11,8 +11,7 @@ from pyro.infer.autoguide import AutoCallable, AutoGuideList
 
 from pyroflow.core.modes import is_predicting
 from pyroflow.core.rows import Rows, count_rows
-from pyroflow.processes.process import ReferenceProcess
-from pyroflow.processes.residual.program import ResidualFNP
+from pyroflow.processes.referencing import ReferenceModel
 from pyroflow.programs.autoguides import autoguides_in, creates_plates
 from pyroflow.programs.exchangeability import order_dependent_sites, traced_with_weights
 from pyroflow.programs.feeding import Batches
@@ -160,7 +159,7 @@ def _may_have_row_weights(function: Any, layout: Layout, batch: Rows) -> bool:
         w
         for m in modules_of([function])
         for part in m.modules()
-        if isinstance(part, ReferenceProcess | ResidualFNP)
+        if isinstance(part, ReferenceModel)
         for w in part.parameters()
     }
     return any(plate.full_size in weight.shape for weight in weights if weight not in ours)

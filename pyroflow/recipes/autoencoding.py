@@ -18,7 +18,7 @@ from pyroflow.processes.observations import Observations
 from pyroflow.processes.posterior import Posterior
 from pyroflow.processes.reference import MAX_REFERENCES
 from pyroflow.training.fit import fit
-from pyroflow.training.run import History
+from pyroflow.training.progress import History
 
 BATCH_SIZE = 256
 REFERENCE_BATCH = 128

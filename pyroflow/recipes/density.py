@@ -15,7 +15,7 @@ from pyroflow.nn.dense_field import DenseField
 from pyroflow.nn.standardizer import RobustStandardizer, Standardizer
 from pyroflow.recipes.gaussian import LinearGaussian
 from pyroflow.training.fit import fit
-from pyroflow.training.run import History
+from pyroflow.training.progress import History
 
 BATCH_SIZE = 256
 DEPTH = 6
@@ -26,11 +26,6 @@ FURTHEST = 1e12  # standard deviations; a row beyond gets the score of one there
 UNSEEN_LOSS = 10.0
 FIRST_LOOK = 250
 VALIDATION_COST = 25  # rows to train on for each row validated, which keeps validation to a tenth
-
-
-def validation_size(rows: int) -> int:
-    """How many of so many rows to hold out: a fifth of few, a tenth of many, 4,000 at most."""
-    return max(1, min(4000, max(rows // 10, min(rows // 5, 200))))
 
 
 class FittedDensity(nn.Module):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ from pyroflow.processes.residual.calibration import Trial, stopping_loss
 from pyroflow.processes.residual.classes import Classes
 from pyroflow.processes.residual.numeric import Numbers
 from pyroflow.processes.residual.program import ResidualFNP
+from pyroflow.recipes.holdout import Split
 from pyroflow.training.fit import fit
-from pyroflow.training.run import History
+from pyroflow.training.progress import History
 
 MAX_REFERENCES = 20_000
 MAX_REFERENCE_ENTRIES = 2**24
@@ -30,13 +31,6 @@ ATOM_SHARE, ATOM_BLUR = 0.05, 0.15
 FOCUS = 2.0  # a smooth density needs noise over only part of a cell, and would be widened by more
 CLASS_STRENGTH = 0.2  # of the prior: a label holds less evidence than a number does
 CHECKS = 100
-
-
-class Split(NamedTuple):
-    """Of rows to train on and rows held out: their positions, or their keys."""
-
-    kept: Tensor
-    held: Tensor
 
 
 class Fitted(NamedTuple):
@@ -189,10 +183,10 @@ def train(
         own = first.encode(x)[0]
         return stopping_loss(first.outcome, own, y.to(own.device), weight.to(own.device))
 
-    history = _run(first, kept, plan, loss, patience=CHECKS // 4)
+    history = _run(first, kept, plan, validation=loss, patience=CHECKS // 4)
 
     def retrace(start: ResidualFNP, rows: Examples) -> ResidualFNP:
-        _run(fnp := begin(start), rows, plan, lambda epoch: abs(epoch - history.best_epoch), 1)
+        _run(fnp := begin(start), rows, plan, stop_after=history.best_epoch)
         return fnp
 
     def trial(fnp: ResidualFNP, rows: Examples, held_out: Any) -> Trial:
@@ -223,9 +217,7 @@ def _adopt_references(fnp: ResidualFNP, data: Examples) -> Tensor:
     return chosen
 
 
-def _run(
-    fnp: ResidualFNP, data: Examples, plan: Plan, loss: Callable[[int], float], patience: int
-) -> History:
+def _run(fnp: ResidualFNP, data: Examples, plan: Plan, **stopping: Any) -> History:
     fnp.num_data = rows = len(data.positions)
     fnp.set_reference(*data.at(data.positions[:2]).load())  # training reads only that it has labels
     loader: Any = DataLoader(
@@ -238,11 +230,10 @@ def _run(
     history = fit(
         fnp.train(),
         loader,
-        validation=loss,
         epochs=plan.epochs,
         learning_rate=plan.learning_rate,
         validate_every=max(1, plan.epochs // CHECKS),
-        patience=patience,
+        **stopping,
         **plan.options,
     )
     fnp.cpu()

@@ -59,7 +59,7 @@ _BY_MODULE = {
     "processes.residual.program": "ResidualFNP",
     "recipes.autoencoding": "RandomMasking RowEncoder",
     "recipes.density": "FittedDensity FlatUnits",
-    "recipes.ensemble": "Split",
+    "recipes.holdout": "Split",
     "recipes.gaussian": "LinearGaussian",
     "tables.categories": "Categories",
     "tables.columns": "Column",
@@ -67,7 +67,7 @@ _BY_MODULE = {
     "tables.durations": "Durations",
     "tables.numerals": "Numerals",
     "tables.schema": "Schema",
-    "training.run": "History",
+    "training.progress": "History",
 }
 # A renamed class keeps its kind, as "Kind=Class".
 PLACES = {

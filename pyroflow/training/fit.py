@@ -8,30 +8,27 @@ from typing import Any
 
 import torch
 
-from pyroflow.core.archive import fingerprint
 from pyroflow.core.checks import check_count, check_positive
-from pyroflow.core.modes import fitting, forked
-from pyroflow.core.module import HoldsData
+from pyroflow.core.modes import fitting
+from pyroflow.core.module import Module
 from pyroflow.core.rows import Rows
 from pyroflow.flows.guards import weighting
-from pyroflow.flows.matching import ExactDensities, matching
-from pyroflow.processes.process import ReferenceProcess
+from pyroflow.flows.matching import matching
 from pyroflow.programs.feeding import Batches
-from pyroflow.programs.heldout import HeldOut
 from pyroflow.programs.layout import PlateNames
 from pyroflow.programs.program import Program
-from pyroflow.training.batching import Schedule, plan_epoch
-from pyroflow.training.checkpoints import Checkpoint, Keeper
+from pyroflow.training.checkpoints import Checkpoint, Checkpointing, identity_of
 from pyroflow.training.elbo import default_elbo
+from pyroflow.training.loop import STEPS_BETWEEN_CHECKS, Loop
+from pyroflow.training.progress import History
 from pyroflow.training.ranks import Ranks
-from pyroflow.training.replay import settings
-from pyroflow.training.run import STEPS_BETWEEN_CHECKS, History, Run
+from pyroflow.training.schedule import Schedule, plan_epoch
 from pyroflow.training.stepping import Stepper
+from pyroflow.training.validation import held_out_loss
 from pyroflow.training.weights import Weights
 
 DEFAULT_STEPS = 3000
 MIN_DEFAULT_EPOCHS = 20
-VALIDATION_SAMPLES = 8
 
 
 @fitting()
@@ -42,6 +39,7 @@ def fit(
     *,
     validation: Rows | None = None,
     epochs: int | None = None,
+    stop_after: int | None = None,
     batch_size: int | None = None,
     learning_rate: float = 3e-3,
     warmup: int = 0,
@@ -70,6 +68,8 @@ def fit(
             from the epoch to your own loss, which is called while the program has averaged weights.
         epochs: The most passes over the data. The default makes 3,000 steps, and 20 passes at
             least.
+        stop_after: End after this epoch, with the learning rate still planned for ``epochs``. It
+            repeats a run up to its ``best_epoch``, as when validation rows join the rest.
         batch_size: The most rows in a batch. The default is 128, or all rows for a model that
             minibatches would change, or that subsamples by itself.
         learning_rate: The starting rate of networks. Other parameters, such as an autoguide's,
@@ -110,92 +110,30 @@ def fit(
             epochs = max(MIN_DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / (steps or math.inf)))
         if validate_every is None:
             validate_every = math.ceil(STEPS_BETWEEN_CHECKS / steps) if steps else 1
-        counts = check_count("epochs", epochs), check_count("validate_every", validate_every)
-        schedule = Schedule(steps, scaled, whole, *counts, patience, (ranks.rank, ranks.size))
-        _check_no_row_is_a_reference(program, batches)
+        last = check_count("epochs", epochs)
+        last = last if stop_after is None else min(last, check_count("stop_after", stop_after))
+        every = check_count("validate_every", validate_every)
+        schedule = Schedule(steps, scaled, whole, epochs, last, every, patience)
+        for layer in program.layers if batches.loader is None and not batches.deferred else ():
+            if isinstance(layer, Module):
+                layer.check_training_data(batches.data)
         held_out = None
         if validation is not None and not callable(validation):
             held_out = Batches("validation", validation, program)
-            validation = _held_out_loss(program, held_out, plate)
+            validation = held_out_loss(program, held_out, plate)
         if not isinstance(checkpoint, Checkpoint | None):
             checkpoint = Checkpoint(checkpoint)
-    keeper = None
+    identity = {}
     if checkpoint is not None or ranks.size > 1:
-        identity = _identity(program, batches, schedule) | {
+        identity = identity_of(program, batches, schedule, ranks.size) | {
             "learning_rate": learning_rate,
             "warmup": warmup,
             "elbo": [type(elbo).__name__, getattr(elbo, "num_particles", 1)],
             "validation": validation is not None if held_out is None else held_out.fingerprint(),
         }
-        _check_same_run(ranks.gather(identity))
-        keeper = None if checkpoint is None else Keeper(checkpoint, identity)
-    stepper = Stepper(
-        program,
-        elbo,
-        Weights(program, learning_rate, warmup),
-        replay,
-        batches.fixed_rows is not None,
-    )
-    return Run(stepper, batches, schedule, ranks, keeper, validation, before_step, progress).train()
-
-
-def _identity(program: Program, batches: Batches, schedule: Schedule) -> dict[str, Any]:
-    """What makes two runs the same run, for a checkpoint or for another process."""
-    holders = (layer for layer in program.layers if isinstance(layer, HoldsData))
-    rows = [part for layer in holders for part in layer.buffers()]
-    found: list[Any] = []
-    settings(program.modules, found, set())
-    own = batches.loader is not None and schedule.shard[1] > 1 and not batches.sharded
-    return {
-        "data": None if own else batches.fingerprint(),
-        "references": fingerprint({str(number): part for number, part in enumerate(rows)}),
-        "batches": None if own else schedule.steps,
-        "epochs": schedule.epochs,
-        "stopping": [schedule.validate_every, schedule.patience],
-        "classes": sorted({part.__name__ for part in found if _is_our_class(part)}),
-        "processes": schedule.shard[1],
-    }
-
-
-def _is_our_class(part: object) -> bool:
-    return isinstance(part, type) and part.__module__.startswith("pyroflow.")
-
-
-def _check_no_row_is_a_reference(program: Program, batches: Batches) -> None:
-    if batches.loader is None and not batches.deferred:
-        for layer in program.layers:
-            if isinstance(layer, ReferenceProcess):
-                layer.reference.check_apart_from(batches.data)
-
-
-def _check_same_run(identities: list[dict[str, Any]]) -> None:
-    first = identities[0]
-    if differing := [name for name in first if any(i[name] != first[name] for i in identities)]:
-        raise ValueError(
-            f"The processes differ in their {' and '.join(differing)}. Give each the same call and "
-            "all the data, with one seed before pf.split_reference. To fit a model of its own in "
-            "each, use `with pf.alone():`."
-        )
-
-
-def _held_out_loss(
-    program: Program, validation: Batches, plate: PlateNames
-) -> Callable[[int], float]:
-    # The CFM loss is no likelihood, so a flow without a bound is scored exactly if it can be.
-    exact = ExactDensities(lambda flow: not flow.has_bound and flow.why_no_density() is None)
-    scored = dataclasses.replace(program, model=exact(program.model))
-    held_out = HeldOut(scored, validation, plate)
-    held_out.check_can_score()
-
-    def loss(epoch: int) -> float:
-        with forked(0):
-            scores = held_out.log_likelihood(VALIDATION_SAMPLES).scores
-        if not math.isfinite(value := -scores.mean().item()):
-            raise FloatingPointError(
-                f"The validation loss is {value}, first at row "
-                f"{int((~scores.isfinite()).nonzero()[0])}. Check validation for values that the "
-                "model makes impossible."
-            )
-        return value
-
-    return loss
+        ranks.check_same(identity)
+    weights = Weights(program, learning_rate, warmup)
+    stepper = Stepper(program, elbo, weights, replay, batches.fixed_rows is not None)
+    checkpoints = Checkpointing(checkpoint, identity, weights, batches.generators, ranks)
+    loop = Loop(stepper, batches, schedule, ranks, checkpoints, validation, before_step)
+    return loop.train(progress)

@@ -1,11 +1,10 @@
 """The update rules of ``fit``: for networks, for posteriors, and for stacks of hidden layers."""
 
 import math
-from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from pyroflow.core import private
 
@@ -16,7 +15,7 @@ _ADAM_STEP = 0.2  # the typical size of Adam's steps, which lets both use one le
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Keep the singular vectors of ``(count, rows, columns)``; bring the values near 1.
+    """Newton-Schulz iteration: bring the singular values of ``(count, rows, columns)`` near 1.
 
     >>> values = torch.linalg.svdvals(orthogonalise(torch.randn(2, 9, 4)))
     >>> bool(((values - 1).abs() < 0.35).all())
@@ -35,41 +34,36 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Adam:
-    """torch's Adam, with its state in plain lists that exist before the first step."""
+    """torch's Adam, with a state that exists before the first step, for a checkpoint to fill."""
 
     square_decay = 0.99
 
     def __init__(self) -> None:
         self.state: dict[Tensor, list[Tensor]] = {}
+        self.optimizer: Any = None
 
     def add(self, weight: Tensor) -> None:
-        steps = weight.new_zeros((), dtype=torch.float32)
-        self.state[weight] = [torch.zeros_like(weight), torch.zeros_like(weight), steps]
+        own = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        own["step"] = weight.new_zeros((), dtype=torch.float32)
+        # The fused kernel takes real numbers, and walks through memory with no regard to strides.
+        fused = weight.is_floating_point() and weight.stride() == own["exp_avg"].stride()
+        if self.optimizer is None:
+            groups: Any = [{"params": [], "fused": each} for each in (False, True)]
+            self.optimizer = torch.optim.Adam(groups, betas=(0.9, self.square_decay), foreach=False)
+        self.optimizer.param_groups[fused]["params"].append(weight)
+        self.optimizer.state[weight], self.state[weight] = own, [*own.values()]
 
     def step(self, gradients: dict[Tensor, Tensor], rate: float, done: float) -> None:
-        groups: dict[bool, list[list[Tensor]]] = defaultdict(list)
         for weight, gradient in gradients.items():
-            parts = [weight, gradient.to_dense(), *self.state[weight]]
-            groups[_can_fuse(*parts[:3])].append(parts)
-        for fused, group in groups.items():
-            weights, own, means, squares, steps = map(list, zip(*group, strict=True))
-            adam(
-                *(weights, own, means, squares, [], steps),
-                fused=fused,
-                foreach=False,
-                lr=rate,
-                beta1=0.9,
-                beta2=self.square_decay,
-                eps=1e-8,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
-            )
-
-
-def _can_fuse(weight: Tensor, gradient: Tensor, mean: Tensor) -> bool:
-    """The fused kernel takes real numbers, and walks through memory with no regard to strides."""
-    return not weight.is_complex() and weight.stride() == gradient.stride() == mean.stride()
+            is_alike = gradient.layout == torch.strided and gradient.stride() == weight.stride()
+            weight.grad = gradient if is_alike else torch.zeros_like(weight).add_(gradient)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        try:
+            self.optimizer.step()
+        finally:
+            for weight in gradients:
+                weight.grad = None
 
 
 class VariationalAdam(Adam):

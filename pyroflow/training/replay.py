@@ -14,12 +14,42 @@ from torch import Tensor, nn
 from pyroflow.core import private
 from pyroflow.core.private import pytree
 from pyroflow.core.rows import Rows
-from pyroflow.training.recording import Diverged, record
+from pyroflow.training.recording import record
 
 MAX_SHAPES = 8
+# A recording costs about twenty steps, and one made in the first epoch only serves for that.
+WAIT, WAIT_WITH_CHECKS = 5, 40
 _KNOWN = "torch.", "pyro.", "pyroflow."
 _CONTENTS = {*private.REGISTERED, *private.HOOKS, "_model"}
 _PLAIN = bool, int, float, str, types.NoneType, torch.dtype, torch.device
+
+
+class Replay:
+    """Stands in for ``step``, by a :class:`Replayer` where that is safe or is ``wanted``."""
+
+    def __init__(self, step: Callable[[Rows], Any], wanted: bool | None) -> None:
+        self.step, self.current, self.wanted = step, step, wanted
+        self.settings: list[Any] | None = None
+        self.is_safe = False
+
+    def __call__(self, batch: Rows) -> Any:
+        return self.current(batch)
+
+    def is_outdated(self, parts: list[Any], *others: Any) -> bool:
+        """Whether anything that steers the ``parts`` has changed since the last call."""
+        found, before = [*others], self.settings
+        try:
+            is_stock = settings(parts, found, set()) and not private.has_global_hooks()
+            self.settings, self.is_safe = found, is_stock if self.wanted is None else self.wanted
+            return found != before
+        except Exception:  # what cannot be watched is not replayed
+            self.settings, self.is_safe = None, False
+            return True
+
+    def restart(self, weights: list[Tensor], buffers: list[Tensor], checked: bool) -> None:
+        self.current = self.step
+        if self.is_safe and all(weight.is_cpu for weight in weights):
+            self.current = Replayer(self.step, buffers, WAIT_WITH_CHECKS if checked else WAIT)
 
 
 @dataclass
@@ -69,14 +99,13 @@ class Replayer:
                     attempt.give_up()
                 return result
             result = attempt.run(*tensors)
-        except (Diverged, RuntimeError, IndexError, TypeError):
-            # If the fault is real, the ordinary step raises it.
+            if attempt.verified:
+                return result
+            replayed = pytree.tree_map_only(Tensor, torch.clone, self._with_effects(result))
+        except Exception:  # if the fault is the program's, the ordinary step raises it
             attempt.give_up()
             rewind()
             return self.step(batch)
-        if attempt.verified:
-            return result
-        replayed = pytree.tree_map_only(Tensor, torch.clone, self._with_effects(result))
         rewind()
         result = self.step(batch)
         attempt.verified = all(map(_same, replayed, self._with_effects(result)))
@@ -111,7 +140,7 @@ def _layout(leaf: object) -> Hashable:
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None:
         return first is second
-    return first.shape == second.shape and torch.equal(first, second)
+    return first.shape == second.shape and torch.equal(first.to_dense(), second.to_dense())
 
 
 def settings(value: Any, found: list[Any], seen: set[int]) -> bool:

@@ -1,5 +1,6 @@
 """From a batch to its loss and gradients."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Container, Iterator
@@ -11,65 +12,92 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyroflow.core import private
 from pyroflow.core.checks import trusting
 from pyroflow.core.modes import watching
 from pyroflow.core.module import registered
 from pyroflow.core.rows import Rows
+from pyroflow.programs.feeding import size_of
 from pyroflow.programs.program import Program, arguments, trace
 from pyroflow.programs.sites import sample_sites
-from pyroflow.training.replay import Replayer, settings
+from pyroflow.training.replay import Replay
 from pyroflow.training.weights import Weights
 
-# A recording costs about twenty steps, and one made in the first epoch only serves for that.
-WAIT, WAIT_WITH_CHECKS = 5, 40
+MAX_PROBES = 1000
 
 
 class Result(NamedTuple):
+    """Of the step with this ``number``, on a batch of so many ``rows``."""
+
     loss: Tensor
-    gradients: list[Tensor | None]
+    gradients: list[Any]
+    rows: float
+    batch: Rows
+    number: int
 
 
 class Stepper:
-    """Runs a program on batches, by replay where that is known to be safe or was asked for."""
+    """Runs a program on batches. The arguments are those of ``fit``.
+
+    Args:
+        repeats_rows: Whether every epoch has the same rows, which need checking only once.
+    """
 
     def __init__(
         self, program: Program, elbo: Any, weights: Weights, replay: bool | None, repeats_rows: bool
     ) -> None:
-        self.program, self.elbo, self.weights, self.replay = program, elbo, weights, replay
+        self.program, self.elbo, self.weights = program, elbo, weights
         self.checked, self.repeats_rows = True, repeats_rows
         self.known: Container[nn.Module] = ()  # the modules whose weights have been found
-        self.replayer: Replayer | None = None
-        self.steered_by: list[Any] = []
+        self.replay = Replay(self._run, replay)
 
     def __call__(self, batch: Rows) -> Result:
-        if not self.weights.average:
-            with _finding_modules(self.weights):
-                result = Result(*self._run(batch))
+        weights, number = self.weights, self.weights.steps + 1
+        if not weights.average:
+            with _finding_modules(weights):
+                loss, gradients = self._run(batch)
             self.refresh()
-            return result
-        try:
-            return Result(*(self.replayer or self._run)(batch))
-        except ValueError:  # Pyro's checks notice first that training has diverged
-            if not all(weight.isfinite().all() for weight in self.weights.average):
-                self.check(math.nan, batch, self.weights.steps + 1)
-            raise
+        else:
+            try:
+                loss, gradients = self.replay(batch)
+            except ValueError:  # Pyro's checks notice first that training has diverged
+                if not all(weight.isfinite().all() for weight in weights.average):
+                    self._check(math.nan, batch, number)
+                raise
+        result = Result(loss, gradients, size_of(batch), batch, number)
+        if loss.is_cpu:  # so that the process whose batch is at fault says so
+            self.read(result)
+        return result
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.checked = epoch == 1  # the checks cost a third of a small step
+        if epoch <= 2:
+            self.refresh()
 
     def refresh(self) -> None:
-        """Drop the recordings if anything has changed that they would not follow."""
-        found: list[Any] = [self.checked, len(self.weights.average)]
-        stock = settings([*self.program.parts, *self.weights.modules], found, set())
-        stock &= not private.has_global_hooks()
-        if found != self.steered_by and self.weights.average:
-            self.steered_by, self.known = found, ()
-            self.weights.find_buffers()
-            on_cpu = all(weight.is_cpu for weight in self.weights.average)
-            wanted = on_cpu and (stock if self.replay is None else self.replay)
-            wait = WAIT_WITH_CHECKS if self.checked else WAIT
-            self.replayer = Replayer(self._run, self.weights.buffers, wait) if wanted else None
+        """Follow any change that the user's code has made to the program."""
+        weights = self.weights
+        parts = [*self.program.parts, *weights.modules]
+        if weights.average and self.replay.is_outdated(parts, len(weights.average), self.checked):
+            self.known = ()
+            weights.find_buffers()
+            self.replay.restart([*weights.average], weights.buffers, self.checked)
 
-    def check(self, loss: float, batch: Rows, step: int) -> None:
-        """Raise if ``loss`` is not finite, and say why."""
+    def find_weights(self, batches: Iterator[Rows], wanted: set[str]) -> None:
+        """Take trial steps, which alone show a program's weights, until it has the ``wanted``."""
+        for batch in itertools.islice(batches, MAX_PROBES):
+            self(batch)
+            self.weights.adopt(wanted)
+            if wanted <= self.weights.state().keys():
+                break
+        if not self.weights.average:
+            raise ValueError("A process has no rows. Pass more, or a larger batch_size.")
+
+    def read(self, result: Result) -> float:
+        """Its loss, unless that is not finite."""
+        self._check(loss := result.loss.item(), result.batch, result.number)
+        return loss
+
+    def _check(self, loss: float, batch: Rows, step: int) -> None:
         if not math.isfinite(loss):
             raise FloatingPointError(
                 f"The loss is {loss} at step {step}{self._blame(batch)}. Check the data for "

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyroflow.processes import graphs
-from pyroflow.processes.residual import neighbours
+from pyroflow.processes import graphs, neighbours
 from pyroflow.processes.residual.outcome import Evidence, Outcome
 
 PRIOR_PARENTS = 8.0  # imagined parents whose residual is 0
@@ -92,7 +91,7 @@ class Forecast(NamedTuple):
         return Forecast(outcomes[0], log_weights + share, parameters, log_orphan + share, fallback)
 
 
-def hear(
+def apply_messages(
     outcome: Outcome, own: Tensor, graph: Graph, edges: Tensor, settings: Settings | None = None
 ) -> Tensor:
     """Each member's parameters given ``edges`` ``(..., N, K)``. Training has no ``settings``."""
@@ -115,16 +114,18 @@ def log_no_parent(log_probs: Tensor) -> Tensor:
     return graphs.log_complement(log_probs).sum(-1)
 
 
-def orphaned(outcome: Outcome, parameters: Tensor, graph: Graph, settings: Settings) -> Tensor:
+def no_parent_fallback(
+    outcome: Outcome, parameters: Tensor, graph: Graph, settings: Settings
+) -> Tensor:
     """``(..., N, 1, P)``: what a row gets if it has no parent."""
     trust = (-(graph.log_probs[:, 0] / _TRUST_LOG_PROB).square()).exp()
-    return outcome.orphaned(parameters, settings.log_shares.exp(), trust).unsqueeze(-2)
+    return outcome.no_parent_fallback(parameters, settings.log_shares.exp(), trust).unsqueeze(-2)
 
 
 def forecast(outcome: Outcome, own: Tensor, graph: Graph, settings: Settings) -> Forecast:
     """The chance of no parent is exact. Given any, the edges enter by their means."""
     log_orphan = log_no_parent(graph.log_probs)[:, None]
     log_known = (-log_orphan.expm1()).clamp(min=1e-30).log()
-    parameters = hear(outcome, own, graph, (graph.log_probs - log_known).exp(), settings)
-    fallback = orphaned(outcome, own, graph, settings)
+    parameters = apply_messages(outcome, own, graph, (graph.log_probs - log_known).exp(), settings)
+    fallback = no_parent_fallback(outcome, own, graph, settings)
     return Forecast(outcome, log_known + settings.log_shares, parameters, log_orphan, fallback)

@@ -95,11 +95,15 @@ class Numbers(Outcome):
         log_weights, log_df, loc, log_scale = self._unpack(own)
         if settings is not None:
             loc, log_scale = self._bounded(loc, log_scale)
-        wider, apart, lighter, heed, closer = own.new_zeros(5) if settings is None else settings[:5]
+        wider, apart, lighter, parent_weight, closer = (
+            own.new_zeros(5) if settings is None else settings[:5]
+        )
         if parents is not None:
             shift, excess = parents.z.unsqueeze(-2).chunk(2, -1)
             loc = torch.addcmul(loc, log_scale.exp(), shift.sinh(), value=2)
-            log_scale = log_scale + 0.5 * ((0.5 * heed).exp() * excess).clamp(min=-0.75).log1p()
+            log_scale = (
+                log_scale + 0.5 * ((0.5 * parent_weight).exp() * excess).clamp(min=-0.75).log1p()
+            )
             wider = wider + 0.3 * closer * parents.closeness[:, None, None, None]
         if settings is not None:
             means = (log_weights.exp() * loc).sum(-2, keepdim=True)
@@ -122,7 +126,7 @@ class Numbers(Outcome):
             else 0 * scale * one,
         )
 
-    def orphaned(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
+    def no_parent_fallback(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
         """The marginal's spread at once, but its mean only slowly: trends outlast the data."""
         log_weights, _, *own = self._unpack(parameters)
         loc, _ = self._bounded(*own)

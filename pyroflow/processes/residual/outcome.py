@@ -60,7 +60,7 @@ class Outcome(nn.Module):
         """``(P,)``: the parameters of the marginal of y."""
         raise NotImplementedError
 
-    def orphaned(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
+    def no_parent_fallback(self, parameters: Tensor, shares: Tensor, trust: Tensor) -> Tensor:
         """``(..., N, P)`` for rows with no parent, where the members keep ``trust`` ``(N,)``."""
         return self.marginal().expand(*parameters.shape[:-2], -1)
 

@@ -7,27 +7,26 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyroflow.core.checks import check_count, check_finite, checks_values
-from pyroflow.core.modes import evaluating, predicting
-from pyroflow.core.module import Module, program_method
+from pyroflow.core.checks import check_count, checks_values
+from pyroflow.core.modes import predicting
+from pyroflow.core.module import program_method
 from pyroflow.core.pending import Pending
-from pyroflow.core.rows import Rows, as_tensors, blocks, collect, count_rows, take_rows
-from pyroflow.nn.images import laid_out_for
+from pyroflow.core.rows import Rows, as_tensors, count_rows, in_blocks, take_rows
+from pyroflow.processes import neighbours
 from pyroflow.processes.conditionals import check_event_shape
 from pyroflow.processes.distributions import FixedEdges
-from pyroflow.processes.process import BLOCK_ROWS, Connectivity, Parents
-from pyroflow.processes.reference import ReferenceCache, StoredRows, as_labels, tensors_of
-from pyroflow.processes.residual import neighbours
+from pyroflow.processes.reference import ReferenceCache, as_labels, tensors_of
+from pyroflow.processes.referencing import BLOCK_ROWS, Connectivity, Parents, ReferenceModel
 from pyroflow.processes.residual.calibration import Calibration, Trial
 from pyroflow.processes.residual.conditional import AnyConditional
 from pyroflow.processes.residual.embedding import Embedding
 from pyroflow.processes.residual.forecast import (
     Forecast,
     Graph,
+    apply_messages,
     forecast,
-    hear,
     log_no_parent,
-    orphaned,
+    no_parent_fallback,
 )
 from pyroflow.processes.residual.outcome import Outcome
 from pyroflow.processes.step import Step
@@ -49,7 +48,7 @@ class _Index(NamedTuple):
     messages: Tensor | None = None
 
 
-class ResidualFNP(Module):
+class ResidualFNP(ReferenceModel):
     r"""An FNP in which each parent tells a row how the network erred on it.
 
     .. math::
@@ -95,18 +94,11 @@ class ResidualFNP(Module):
         prefix: str = "",
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
-        if not isinstance(encoder, nn.Module):
-            raise TypeError(f"encoder is a {type(encoder).__name__}. Pass a torch.nn.Module.")
+        super().__init__(encoder, reference_x, prefix, name, gaps=False)
         self.num_data = check_count("num_data", num_data)
-        self.neighbours, self.prefix = check_count("neighbours", neighbours), prefix
-        self.encoder = encoder
-        like = next(encoder.parameters(), torch.empty(0)).detach()
-        self.reference = StoredRows("reference_x", reference_x, like.dtype).to(like.device)
-        some = take_rows(self.reference.rows, slice(2))
-        with torch.no_grad(), evaluating(encoder):
-            features = encoder(some)
-        self.outcome = _outcome_for(likelihood, features, count_rows("x", some)).to(like)
+        self.neighbours, like = check_count("neighbours", neighbours), self._like_encoder
+        some, features = self._example(members=True)
+        self.outcome = _outcome_for(likelihood, tuple(features.shape)).to(like)
         self.embedding = Embedding(some, features).to(like)
         self.calibration = Calibration(self.outcome).to(like)
         self.register_buffer("steps", like.new_ones(()))
@@ -115,9 +107,8 @@ class ResidualFNP(Module):
             self.outcome.observe(self.labels.rows)
 
     def derived_arguments(self) -> dict[str, Any]:
-        return {
+        return super().derived_arguments() | {
             "likelihood": getattr(self.outcome, "conditional", self.outcome),
-            "reference_x": self.reference.named_rows,
             "reference_y": None if self.labels is None else self.labels.rows,
         }
 
@@ -178,8 +169,7 @@ class ResidualFNP(Module):
     @torch.no_grad()
     def parents(self, x: Rows, k: int = 5) -> Parents:
         """The ``k`` most probable parents of each row, and the probabilities of their edges."""
-        if check_count("k", k) > (most := min(self.neighbours, self.reference.count)):
-            raise ValueError(f"k is {k}, but a row has at most {most} parents. Pass no more.")
+        self.check_k(k, self.neighbours)
         graph = self._search(x)[1]
         return Parents(graph.indices[:, :k], graph.log_probs[:, :k].exp())
 
@@ -213,18 +203,18 @@ class ResidualFNP(Module):
         self, reference_x: Rows, reference_y: Rows | None = None, weight: Rows | None = None
     ) -> None:
         """Replace the references, and keep the weights, the calibration and the marginal of y."""
-        like = self.calibration.reach
-        x = self.reference.conform("reference_x", reference_x, like.dtype)
-        labels = None
+        reference, labels = self._as_reference(reference_x), None
         if reference_y is not None:
-            y = self._targets("reference_y", x, reference_y)
-            labels = StoredRows("reference_y", y, like.dtype).to(like.device)
-        weight = self._weights("weight", x, weight).to(like)
-        if not weight.all():
+            y = self._targets("reference_y", reference.rows, reference_y)
+            labels = self._stored("reference_y", y)
+        if not (weight := self._weights("weight", reference.rows, weight)).all():
             raise ValueError("weight is 0 for some references. Leave those out.")
-        self.reference = StoredRows("reference_x", x, like.dtype).to(like.device)
-        self.labels, self._cache = labels, ReferenceCache()
+        self.reference, self.labels, self._cache = reference, labels, ReferenceCache()
         self.register_buffer("reference_weight", weight.clone())
+
+    @property
+    def _like(self) -> Tensor:
+        return self.calibration.reach
 
     def _prior_weight(self) -> Tensor:
         """It fades as training goes on, so that early stopping also chooses its strength."""
@@ -237,7 +227,7 @@ class ResidualFNP(Module):
         own, graph, plate, edges = self._dag(step, x)
         messages = None if self.labels is None else self.outcome.messages(own, y)
         graph = graph._replace(weights=weight[graph.indices], messages=messages)
-        parameters = hear(self.outcome, own, graph, edges).where(
+        parameters = apply_messages(self.outcome, own, graph, edges).where(
             _has_parent(edges), self.outcome.marginal()
         )
         with plate, step.scale(weight.clamp(min=1e-30)):
@@ -271,8 +261,8 @@ class ResidualFNP(Module):
         settings, member = self.calibration.current(), self._member(step)
         with step.plate("leaves", len(own), len(own)):
             edges = step.sample("A", FixedEdges(graph.log_probs.exp()).to_event(1))
-            parameters = hear(self.outcome, own, graph, edges, settings).where(
-                _has_parent(edges), orphaned(self.outcome, own, graph, settings)
+            parameters = apply_messages(self.outcome, own, graph, edges, settings).where(
+                _has_parent(edges), no_parent_fallback(self.outcome, own, graph, settings)
             )
             chosen = nn.functional.one_hot(member, self.outcome.members)[..., None]
             return step.sample("y", self.outcome.distribution((parameters * chosen).sum(-2)), y)
@@ -298,17 +288,15 @@ class ResidualFNP(Module):
     def _index(self) -> _Index:
         self.register()
         parts = self.encoder, self.outcome, self.embedding, *filter(None, [self.labels])
-        sources = tensors_of(*parts)
-        if (index := self._cache.get(sources)) is None:
-            size = max(1, min(BLOCK_ROWS, _BLOCK_PARAMETERS // self.outcome.marginal().numel()))
-            count = self.reference.count
-            raw, *messages = collect(map(self._as_parents, blocks(count, size)), count)
-            centre, scale = self.embedding.units(raw)
-            u, k = (raw - centre) / scale, self.neighbours
-            offset = neighbours.search_offset(u)
-            sizes = neighbours.reference_bandwidths(u, k), neighbours.spacing(u, k)
-            self._cache.put(sources, index := _Index(centre, scale, u, offset, *sizes, *messages))
-        return index
+        return self._cache.get(tensors_of(*parts), self._build_index)
+
+    def _build_index(self) -> _Index:
+        size = min(BLOCK_ROWS, _BLOCK_PARAMETERS // self.outcome.marginal().numel())
+        raw, *messages = in_blocks(self._as_parents, self.reference.count, size)
+        centre, scale = self.embedding.units(raw)
+        u, k = (raw - centre) / scale, self.neighbours
+        sizes = neighbours.reference_bandwidths(u, k), neighbours.spacing(u, k)
+        return _Index(centre, scale, u, neighbours.search_offset(u), *sizes, *messages)
 
     def _as_parents(self, part: slice) -> list[Tensor]:
         """Some references' u before its scaling, and their messages if they have labels."""
@@ -325,27 +313,21 @@ class ResidualFNP(Module):
         super()._load_from_state_dict(state, prefix, *args)
 
     def _encode_in_blocks(self, x: Rows) -> tuple[Tensor, Tensor]:
-        parts = blocks(rows := count_rows("x", x := self._conform(x)), BLOCK_ROWS)
-        with evaluating(self.encoder):
-            own, raw = collect((self._encode(take_rows(x, part)) for part in parts), rows)
+        own, raw = self._in_blocks(self._encode, self._conform(x))
         return own, raw
 
     def _encode(self, x: Rows) -> tuple[Tensor, Tensor]:
-        features = self.encoder(laid_out_for(self.encoder, x))
-        check_finite("The encoder's output (is x standardised? did training diverge?)", features)
+        features = self._features(x)
         return self.outcome(features), self.embedding(x, features)
 
-    def _conform(self, x: Rows) -> Rows:
-        return self.reference.conform("x", x, self.calibration.reach.dtype)
-
     def _targets(self, name: str, x: Rows, y: Rows) -> Tensor:
-        y = as_labels(name, y, self.outcome.classes, self.calibration.reach.dtype)
+        y = as_labels(name, y, self.outcome.classes, self._like.dtype)
         check_event_shape(name, y, "likelihood", torch.Size(self.outcome.shape))
         count_rows("", {"x": as_tensors("x", x), name: y})
-        return y.to(self.calibration.reach.device)
+        return y.to(self._like.device)
 
     def _weights(self, name: str, x: Rows, weight: Rows | None) -> Tensor:
-        like, rows = self.calibration.reach, count_rows("x", as_tensors("x", x))
+        like, rows = self._like, count_rows("x", as_tensors("x", x))
         if weight is None:
             return like.new_ones(rows)
         weight = torch.as_tensor(as_tensors(name, weight)).to(like)
@@ -361,13 +343,7 @@ def _has_parent(edges: Tensor) -> Tensor:
     return edges.sum(-1)[..., None, None] > 0
 
 
-def _outcome_for(likelihood: nn.Module, features: object, rows: int) -> Outcome:
-    shape = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-    if not isinstance(shape, tuple) or len(shape) not in (2, 3) or shape[-2] != rows:
-        raise ValueError(
-            f"encoder returned {shape} for {rows} rows. It must return one tensor of shape "
-            "(rows, features) or (members, rows, features)."
-        )
+def _outcome_for(likelihood: nn.Module, shape: tuple[int, ...]) -> Outcome:
     members = shape[0] if len(shape) == 3 else None
     if not isinstance(likelihood, Outcome):
         return AnyConditional(likelihood, shape[-1], members or SHARED_ENCODER_MEMBERS)

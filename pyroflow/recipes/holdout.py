@@ -1,6 +1,6 @@
 """Which rows are held out for stopping and calibration."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,10 +8,19 @@ from sklearn.model_selection import GroupShuffleSplit
 from sklearn.utils import check_consistent_length
 from torch import Tensor
 
-from pyroflow.recipes.density import validation_size
-from pyroflow.recipes.ensemble import Split
-
 FOLDS = 5
+
+
+class Split(NamedTuple):
+    """Of rows to train on and rows held out: their positions, or their keys."""
+
+    kept: Tensor
+    held: Tensor
+
+
+def validation_size(rows: int) -> int:
+    """How many of so many rows to hold out: a fifth of few, a tenth of many, 4,000 at most."""
+    return max(1, min(4000, max(rows // 10, min(rows // 5, 200))))
 
 
 def split_rows(order: Tensor, groups: Any, *, given: bool = False) -> Split:

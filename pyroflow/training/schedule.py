@@ -12,6 +12,7 @@ from pyroflow.programs.feeding import Batches
 from pyroflow.programs.layout import Layout, PlateNames, quietly
 from pyroflow.programs.minibatches import NeedsAllRows, minibatch_layout
 from pyroflow.programs.program import Program
+from pyroflow.training.progress import Progress
 
 DEFAULT_BATCH_SIZE = 128
 
@@ -24,20 +25,28 @@ class Schedule:
         steps: In an epoch; 0 for a stream of unknown length.
         scaled: Whether each loss stands for all the rows.
         whole: Whether every step, in every process, is given all the rows.
-        shard: This process's rank, and the number of processes.
+        epochs: Those over which the learning rate falls.
+        last_epoch: The one after which the run ends at the latest.
     """
 
     steps: int
     scaled: bool
     whole: bool
     epochs: int
+    last_epoch: int
     validate_every: int
     patience: int
-    shard: tuple[int, int]
 
-    def done(self, epoch: int, batches: int) -> float:
-        """The share of the run that is over."""
-        return (epoch - 1 + (min(1, batches / self.steps) if self.steps else 0)) / self.epochs
+    def done(self, progress: Progress) -> float:
+        """The share of the learning rate's course that is over."""
+        within = min(1, progress.batches / self.steps) if self.steps else 0
+        return (progress.epoch - 1 + within) / self.epochs
+
+    def validates(self, progress: Progress) -> bool:
+        return progress.epoch % self.validate_every == 0 or progress.epoch == self.last_epoch
+
+    def is_over(self, progress: Progress) -> bool:
+        return progress.epoch > self.last_epoch or progress.checks_since_best >= self.patience
 
 
 class Epoch(NamedTuple):

@@ -31,7 +31,7 @@ def nearest(u: Tensor, u_reference: Tensor, k: int, offset: Tensor | None = None
     offset = search_offset(u_reference) if offset is None else offset
     found = (
         _smallest(torch.addmm(offset, u[part], u_reference.T, alpha=-2), min(k, count))
-        for part in blocks(len(u), max(1, BLOCK_ENTRIES // count))
+        for part in blocks(len(u), BLOCK_ENTRIES // count)
     )
     partial, indices = collect(found, len(u))
     return Neighbours(indices, (partial + u.square().sum(-1, keepdim=True)).clamp(min=0))
