@@ -29,3 +29,14 @@ def test_private_names_of_other_libraries_are_in_one_file():
                 names = [*node.module.split("."), *(each.name for each in node.names)]
             found |= {(path.name, n) for n in names if re.match("_[^_]", n) and n not in allowed}
     assert not found
+
+
+def test_diagnostics_call_no_private_method_of_an_estimator():
+    def nodes(layer):
+        trees = (tree for path, tree in SOURCES.items() if path.parent.name == layer)
+        return [node for tree in trees for node in ast.walk(tree)]
+
+    methods = {node.name for node in nodes("estimators") if isinstance(node, ast.FunctionDef)}
+    used = (node for node in nodes("diagnostics") if isinstance(node, ast.Attribute))
+    foreign = {node.attr for node in used if ast.unparse(node.value) != "self"}
+    assert not {name for name in methods & foreign if re.match("_[^_]", name)}

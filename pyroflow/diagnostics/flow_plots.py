@@ -73,7 +73,7 @@ def plot_density(flow: Any, ax: Axes | None = None, *, resolution: int = 70) -> 
         points = torch.cat([ring, latitude.sin()[..., None]], -1)
     points = points.reshape(-1, space.size)
     if is_estimator:
-        log_density = flow._log_density(points.double())
+        log_density = flow.log_density(points.double())
     else:
         log_density = d.log_prob(points.view(-1, *space.shape).to(d.flow.units.loc))
     density = log_density.exp().view(grid.shape[:-1]).cpu()

@@ -1,5 +1,6 @@
 """The estimators as subjects of the diagnostics."""
 
+import math
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
@@ -25,7 +26,6 @@ from pyroflow.estimators.base import check_rows
 from pyroflow.flows.distribution import FlowDistribution
 from pyroflow.nn.support import Support
 from pyroflow.processes.referencing import Connectivity
-from pyroflow.processes.residual.forecast import Forecast
 from pyroflow.programs.predictive import Sites, check_entries
 from pyroflow.programs.readings import ROW, Site, is_angle
 from pyroflow.tables.frames import as_pandas, take
@@ -77,12 +77,8 @@ class EstimatorSubject(Subject):
         raise NotImplementedError
 
     @cached_property
-    def _matrix(self) -> Any:
-        return self.fitted._read(self.X)
-
-    @cached_property
-    def _inputs(self) -> Tensor:
-        return self.fitted.inputs_(self._matrix[:])
+    def _inputs(self) -> Any:
+        return self.fitted.model_inputs(self.X, **self.options)
 
 
 class Supervised(EstimatorSubject):
@@ -92,42 +88,30 @@ class Supervised(EstimatorSubject):
     def masses(self) -> Masses | None:
         if is_classifier(self.fitted):
             return Masses(True, True)
-        return _masses(self.fitted.support_, self.fitted._targets(self.y, self.rows))
+        return _masses(self.fitted.support_, self.fitted.model_targets(self.y, self.rows))
 
     def _numbers(self, draws: np.ndarray) -> Site:
         observed = None
         if self.y is not None:
-            observed = self.fitted._targets(self.y, self.rows).numpy().reshape(draws.shape[1:])
+            observed = self.fitted.model_targets(self.y, self.rows).numpy().reshape(draws.shape[1:])
         return Site(draws, [ROW, "column"][: draws.ndim - 1], observed)
 
 
 class FNPSubject(Supervised):
     def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
-        """Each draw takes one member for all rows. A row with no parent knows nothing of its y."""
         fitted, of_classes = self.fitted, is_classifier(self.fitted)
         if of_classes and not with_latents:  # each draw's probabilities can be many
             positions = fitted.classes_.searchsorted(fitted.sample(self.X, count, _seed()))
             return {}, {"y": self._labels(positions)}
-        check_entries(
-            self.rows * len(fitted.classes_ if of_classes else fitted.target_units_.loc), count
-        )
-        levels = (torch.randperm(count) + torch.rand(count)) / count  # stratified
-
-        def draw(forecast: Forecast) -> list[Tensor]:
-            outcome, is_orphan = forecast.components(levels)
-            y = outcome.sample()
-            if of_classes:
-                return [outcome.probs, y]
-            return [y.where(is_orphan[..., None], outcome.mean), y]
-
-        means, y = (part.swapaxes(0, 1) for part in fitted._summarise(self._matrix, draw))
-        if not of_classes:
-            site = self._numbers(fitted._shaped(y))
-            return {"f": Site(fitted._shaped(means), site.dims)}, {"y": site}
-        return {"p": Site(means, [ROW, "class"])}, {"y": self._labels(y)}
+        size = len(fitted.classes_) if of_classes else math.prod(fitted.target_shape_)
+        check_entries(self.rows * size, count)
+        latents, y = fitted.draw(self.X, count)
+        if of_classes:
+            return {"p": Site(latents["p"], [ROW, "class"])}, {"y": self._labels(y)}
+        return {"f": Site(latents["f"], (site := self._numbers(y)).dims)}, {"y": site}
 
     def _labels(self, positions: np.ndarray) -> Site:
-        observed = None if self.y is None else self.fitted._convert_y(self.y, self.rows).numpy()
+        observed = None if self.y is None else self.fitted.model_targets(self.y, self.rows).numpy()
         return Site(positions, [ROW], observed, self.fitted.predict_proba(self.X))
 
     def connectivity(self) -> Connectivity | None:
@@ -139,8 +123,7 @@ class FNPSubject(Supervised):
 
 class FlowRegressorSubject(Supervised):
     def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
-        latents, noise = _flow_noise(self.fitted, count, self.rows)
-        y = self.fitted._draws(self._matrix, noise, np.random.default_rng(_seed()))
+        latents, y = _flow_draws(self.fitted, self.X, self.rows, count)
         return latents, {"y": self._numbers(y)}
 
     def flows(self) -> list[FlowDistribution]:
@@ -160,13 +143,11 @@ class FlowDensitySubject(Unsupervised):
         return self.fitted.score_samples(self.X)
 
     def masses(self) -> Masses | None:
-        return _masses(self.fitted.support_, self.fitted._points(self._matrix).flatten(1))
+        return _masses(self.fitted.support_, self._inputs.flatten(1))
 
     def _draws(self, count: int, with_latents: bool) -> tuple[Sites, Sites]:
-        observed = self.fitted._points(self._matrix).numpy()
-        latents, noise = _flow_noise(self.fitted, count, self.rows)
-        x = self.fitted._values(noise)
-        return latents, {"x": self._site(x.numpy(), observed, is_angle(self.fitted.density_))}
+        latents, x = _flow_draws(self.fitted, self.rows, self.rows, count)
+        return latents, {"x": self._site(x, self._inputs.numpy(), is_angle(self.fitted.density_))}
 
     def flows(self) -> list[FlowDistribution]:
         return [self.fitted.density_.given(None)]
@@ -185,14 +166,12 @@ class AutoencoderSubject(Unsupervised):
         schema = self.fitted.schemas_["X"]
         if not any(column.support for column in schema.columns):
             return Masses(True, True)
-        return _masses(schema.support, schema.supported(self._given.matrix))
+        return _masses(schema.support, schema.supported(self._inputs[0]))
 
     @torch.no_grad()
     def groups(self, names: Collection[str], num_samples: int) -> dict[str, Sites]:
-        vae, (observed, rows) = self.fitted.program_, self._given
+        vae, (observed, rows) = self.fitted.program_, self._inputs
         check_entries(observed.size + self.rows * (vae.u_features + vae.z_features), num_samples)
-        if self.fitted.likelihood == "bernoulli":
-            observed = self.fitted._observed(rows, self.fitted._posterior())[0].x.numpy()
 
         def drawn(distributions: Any) -> Sites:
             each = [self.fitted.codec_.to_matrix(d.sample(), drawn=True) for d in distributions]
@@ -215,36 +194,28 @@ class AutoencoderSubject(Unsupervised):
         return found
 
     def log_weights(self, num_samples: int) -> Tensor | None:
-        posterior, some = self.fitted._posterior(), take_rows(self._given.rows, slice(WEIGHED_ROWS))
-        rows, own = self.fitted._observed(some, posterior)
-        found = posterior.draws(rows, 48 * -(-num_samples // 48), own)
-        return torch.cat([draws.fit - draws.cost for draws in found])
+        some = take_rows(self._inputs[1], slice(WEIGHED_ROWS))
+        return self.fitted.log_weights(some, 48 * math.ceil(num_samples / 48))
 
     def own_latents(self, posterior: Sites) -> Any:
         return moments_of(posterior.values())
 
     def among_references(self) -> Tensor | None:
-        return self.fitted.program_.calibrated_prior().own(self._given.rows.x) >= 0
+        return self.fitted.program_.calibrated_prior().own(self._inputs[1].x) >= 0
 
     def flows(self) -> list[FlowDistribution]:
-        vae, rows = self.fitted.program_, take_rows(self._given.rows, slice(WEIGHED_ROWS))
+        vae, rows = self.fitted.program_, take_rows(self._inputs[1], slice(WEIGHED_ROWS))
         prior = vae.calibrated_prior()
         with predicting():
             parts = prior.of_u(), vae.decode(*prior.split(vae.codes(rows).loc), rows)
         return [part for part in parts if isinstance(part, FlowDistribution)]
 
-    @cached_property
-    def _given(self) -> Any:
-        given = self.fitted._given(self.X, **self.options)
-        return given._replace(rows=self.fitted.program_.conform(*given.rows))
 
-
-def _flow_noise(fitted: Any, count: int, rows: int) -> tuple[Sites, Tensor]:
+def _flow_draws(fitted: Any, given: Any, rows: int, count: int) -> tuple[Sites, np.ndarray]:
     """A flow's only latent is the source point z, which decides the value."""
     check_entries(rows * fitted.density_.flow.space.size, count)
-    noise = fitted._noise(count, (rows,), _seed())
-    site = Site(noise.flatten(2).numpy(), [ROW, "z_dim_0"])
-    return {"z": site}, noise
+    latents, values = fitted.draw(given, count, _seed())
+    return {"z": Site(latents["z"], [ROW, "z_dim_0"])}, values
 
 
 def _masses(support: Support, values: Tensor) -> Masses:

@@ -21,7 +21,7 @@ def crps_scorer(estimator: Any, X: Any, y: Any) -> float:
     if not isinstance(model, Regressor):
         raise TypeError(f"A {type(model).__name__} has no CRPS. Use pf.log_scorer.")
     draws = np.moveaxis(model.sample(X, DRAWS, random_state=0), 0, -1)
-    observed = model._targets(y, len(draws)).numpy().reshape(draws.shape[:-1])
+    observed = model.model_targets(y, len(draws)).numpy().reshape(draws.shape[:-1])
     return -float(scoringrules.crps_ensemble(observed, draws, estimator="pwm").mean())
 
 

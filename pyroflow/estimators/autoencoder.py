@@ -299,6 +299,16 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
         copies = [self._filled(X, gaps, draw) for draw in np.concatenate([*parts], 1)]
         return copies if hasattr(X, "columns") else np.stack(copies)
 
+    def model_inputs(self, X: Any, **side: Any) -> tuple[np.ndarray, Observations]:
+        # The values that are scored, and the model's rows.
+        matrix, given = self._given(X, **side)
+        rows = self.program_.conform(*given)
+        return self._binarised(rows).x.numpy() if self.likelihood == "bernoulli" else matrix, rows
+
+    def log_weights(self, rows: Observations, count: int) -> Tensor:
+        scored, own = self._observed(rows, posterior := self._posterior())
+        return torch.cat([draws.fit - draws.cost for draws in posterior.draws(scored, count, own)])
+
     @torch.no_grad()
     def _surprise(self, rows: Observations) -> np.ndarray:
         rows, own = self._observed(rows, posterior := self._posterior())
@@ -342,13 +352,12 @@ class FPAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMi
 
     def _observed(self, rows: Observations, posterior: Posterior) -> tuple[Observations, Tensor]:
         """The rows as the decoder scores them, and which reference each one is."""
-        own = posterior.prior.own(rows.x)
-        if self.likelihood == "bernoulli":
-            uniform = torch.rand(rows.x.shape[1], generator=self._generator(self.seed_))
-            rows = rows._replace(
-                x=autoencoding.binarised(rows.x, uniform.to(rows.x).repeat(len(rows.x), 1))
-            )
-        return rows, own
+        scored = self._binarised(rows) if self.likelihood == "bernoulli" else rows
+        return scored, posterior.prior.own(rows.x)
+
+    def _binarised(self, rows: Observations) -> Observations:
+        uniform = torch.rand(rows.x.shape[1], generator=self._generator(self.seed_)).to(rows.x)
+        return rows._replace(x=autoencoding.binarised(rows.x, uniform.repeat(len(rows.x), 1)))
 
     def _posterior(self) -> Posterior:
         """With the same noise each time, so that a row always gets the same answer."""

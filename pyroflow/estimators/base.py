@@ -4,8 +4,9 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
+import numpy as np
 import pandas as pd
 import torch
 from sklearn import config_context
@@ -29,7 +30,16 @@ P = ParamSpec("P")
 E = TypeVar("E", bound="Estimator")
 
 
+class Draws(NamedTuple):
+    """Joint draws ``(draws, rows, ...)`` of a model's latents, by name, and of its values."""
+
+    latents: dict[str, np.ndarray]
+    values: np.ndarray
+
+
 class Estimator(BaseEstimator):
+    """Diagnostics use ``model_inputs``, ``model_targets`` and ``draw``, which are not for users."""
+
     max_steps: int | None
     random_state: Any
     verbose: bool

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from pyroflow.core.checks import check_trailing
-from pyroflow.estimators.base import fit_method
+from pyroflow.estimators.base import Draws, fit_method
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.flows.sources import check_points
 from pyroflow.geometry.manifold import Euclidean, Manifold
@@ -81,9 +81,9 @@ class FlowDensity(DensityMixin, FlowEstimator):
 
         On a grid it is that of the cell's probability over its size, and at a heap, of the mass.
         """
-        points = self._points(self._read(X))
+        points = self.model_inputs(X)
         self.schemas_["X"].report_outside(points.flatten(1))
-        return self._log_density(points).numpy()
+        return self.log_density(points).numpy()
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log density of the rows."""
@@ -104,6 +104,13 @@ class FlowDensity(DensityMixin, FlowEstimator):
         return (
             matrix if all(c.dtype.kind in "biuf" for c in schema.columns) else schema.write(matrix)
         )
+
+    def model_inputs(self, X: Any) -> Tensor:
+        return self._points(self._read(X))
+
+    def draw(self, rows: int, count: int, seed: int) -> Draws:
+        noise = self._noise(count, (rows,), seed)
+        return Draws({"z": noise.flatten(2).numpy()}, self._values(noise).numpy())
 
     @property
     def support_(self) -> Support:
@@ -133,7 +140,7 @@ class FlowDensity(DensityMixin, FlowEstimator):
         return self._latents(points) if self._is_flat else points, None
 
     @torch.no_grad()
-    def _log_density(self, points: Tensor) -> Tensor:
+    def log_density(self, points: Tensor) -> Tensor:
         if not self._is_flat:
             return self.density_.log_prob(points, None)
         scores = self._log_score(points, None)

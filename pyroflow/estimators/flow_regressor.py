@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyroflow.core.checks import check_size
 from pyroflow.core.rows import blocks
-from pyroflow.estimators.base import fit_method
+from pyroflow.estimators.base import Draws, fit_method
 from pyroflow.estimators.features import DONORS, FEW_CATEGORIES, Batch, Features
 from pyroflow.estimators.flow_estimator import FlowEstimator
 from pyroflow.estimators.targets import Regressor
@@ -103,9 +103,28 @@ class FlowRegressor(Regressor, FlowEstimator):
 
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Draws ``(n_samples, rows[, targets])``. ``random_state`` defaults to the estimator's."""
-        matrix, seed = self._read(X), self._seed(random_state)
-        noise = self._noise(n_samples, (len(matrix),), seed)
-        return self._draws(matrix, noise, np.random.default_rng(seed))
+        return self.draw(X, n_samples, self._seed(random_state)).values
+
+    def model_inputs(self, X: Any) -> Tensor:
+        return self.inputs_(self._read(X)[:])
+
+    def draw(self, X: Any, count: int, seed: int) -> Draws:
+        # Each draw has a random completion of its row.
+        matrix, generator = self._read(X), np.random.default_rng(seed)
+        noise = self._noise(count, (len(matrix),), seed)
+
+        def values(batch: Batch) -> list[Tensor]:
+            own = noise[:, batch.positions]
+            if len(batch.completions) == 1:
+                latents = self._decode(own, batch.x)
+            else:
+                chosen = generator.integers(DONORS, size=own.shape[:2])
+                context = torch.stack(batch.completions)[chosen, np.arange(len(batch.x))]
+                latents = self._decode(own.flatten(0, 1), context.flatten(0, 1)).view(own.shape)
+            return [self.support_.observe(latents).transpose(0, 1)]
+
+        (draws,) = self.inputs_.over_rows(matrix, values, max(1, BLOCK_DRAWS // len(noise)))
+        return Draws({"z": noise.numpy()}, self._shaped(draws.swapaxes(0, 1)))
 
     def _winsorised(self, latents: Tensor) -> Tensor:
         """No row has shaped the far tail, which after an outlier would swamp the mean."""
@@ -116,22 +135,6 @@ class FlowRegressor(Regressor, FlowEstimator):
         reach = reach.where(high > low, math.inf)
         least, most = support.cells(median - reach).lower, support.cells(median + reach).upper
         return latents.clamp(least, most)
-
-    def _draws(self, matrix: Matrix, noise: Tensor, generator: np.random.Generator) -> np.ndarray:
-        """The values that ``noise`` leads to, each from a random completion of its row."""
-
-        def draw(batch: Batch) -> list[Tensor]:
-            own = noise[:, batch.positions]
-            if len(batch.completions) == 1:
-                latents = self._decode(own, batch.x)
-            else:
-                chosen = generator.integers(DONORS, size=own.shape[:2])
-                context = torch.stack(batch.completions)[chosen, np.arange(len(batch.x))]
-                latents = self._decode(own.flatten(0, 1), context.flatten(0, 1)).view(own.shape)
-            return [self.support_.observe(latents).transpose(0, 1)]
-
-        (draws,) = self.inputs_.over_rows(matrix, draw, max(1, BLOCK_DRAWS // len(noise)))
-        return self._shaped(draws.swapaxes(0, 1))
 
     @torch.no_grad()
     def _quantiles(self, matrix: Matrix, levels: Tensor) -> np.ndarray:

@@ -11,7 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
 from pyroflow.core.checks import check_size
-from pyroflow.estimators.base import check_level, check_rows
+from pyroflow.estimators.base import Draws, check_level, check_rows
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.processes.residual.uncertainty import Uncertainty, split_entropy
 from pyroflow.tables.frames import as_pandas
@@ -50,7 +50,7 @@ class FNPClassifier(ClassifierMixin, FNPEstimator):
 
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
         """Each row's log probability of its label."""
-        return self._log_prob(matrix := self._read(X), self._convert_y(y, len(matrix)))
+        return self._log_prob(matrix := self._read(X), self.model_targets(y, len(matrix)))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of :meth:`predict`."""
@@ -66,6 +66,10 @@ class FNPClassifier(ClassifierMixin, FNPEstimator):
         positions = torch.multinomial(probabilities, n_samples, True, generator=generator)
         return self.classes_[positions.T.numpy()]
 
+    def draw(self, X: Any, count: int) -> Draws:
+        p, y = self._draw_components(X, count, lambda outcome, _: [outcome.probs, outcome.sample()])
+        return Draws({"p": p}, y)
+
     def _probabilities(self, matrix: Matrix) -> np.ndarray:
         return self._summarise(matrix, lambda f: [f.distribution.logits.double().softmax(-1)])[0]
 
@@ -75,7 +79,7 @@ class FNPClassifier(ClassifierMixin, FNPEstimator):
         schema = Schema.infer("y", pd.DataFrame({name: labels}), {name: "category"})[0]
         self.schemas_["y"] = schema
         self.classes_ = np.unique(np.array(schema.columns[0].spelling.labels, labels.dtype))
-        if len(present := self._convert_y(labels, len(matrix)).unique()) < 2:
+        if len(present := self.model_targets(labels, len(matrix)).unique()) < 2:
             raise ValueError(
                 f"y has one class, {self.classes_[present[0]]}. Pass rows of at least two."
             )
@@ -83,7 +87,7 @@ class FNPClassifier(ClassifierMixin, FNPEstimator):
     def _continues(self, earlier: dict[str, Any]) -> bool:
         return np.array_equal(earlier["classes_"], self.classes_) and super()._continues(earlier)
 
-    def _convert_y(self, y: Any, rows: int) -> Tensor:
+    def model_targets(self, y: Any, rows: int) -> Tensor:
         if ((positions := self._positions(labels := _labels(y, rows))) < 0).any():
             raise ValueError(
                 f"y holds {labels[positions < 0][0]!r}, which is not among the classes of the "

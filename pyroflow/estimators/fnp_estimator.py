@@ -129,14 +129,25 @@ class FNPEstimator(Estimator):
         rank = min(count, math.ceil((count + 1) * (1 - false_alarm_rate) - 1e-9))
         return float(self.validation_novelty_[max(rank, 1) - 1])
 
+    def model_inputs(self, X: Any) -> Tensor:
+        return self.inputs_(self._read(X)[:])
+
+    def _draw_components(
+        self, X: Any, count: int, summary: Callable[[Any, Tensor], list[Tensor]]
+    ) -> list[np.ndarray]:
+        """Of each draw's distribution and which rows have no parent. A draw has one member."""
+        levels = (torch.randperm(count) + torch.rand(count)) / count  # stratified
+        found = self._summarise(self._read(X), lambda f: summary(*f.components(levels)))
+        return [part.swapaxes(0, 1) for part in found]
+
     def _networks(self) -> list[nn.Module]:
         return [*super()._networks(), *(self.start_.programs if hasattr(self, "start_") else ())]
 
     def _learn_y(self, y: Any, matrix: Matrix) -> None:
         raise NotImplementedError
 
-    def _convert_y(self, y: Any, rows: int) -> Tensor:
-        """Targets ``(rows, T)`` as read, or the positions of labels."""
+    def model_targets(self, y: Any, rows: int) -> Tensor:
+        # Targets (rows, T) as read, or the positions of labels.
         raise NotImplementedError
 
     def _for_training(self, data: Examples, like: Examples) -> Examples:
@@ -172,7 +183,7 @@ class FNPEstimator(Estimator):
 
     def _examples(self, matrix: Matrix, y: Any, weight: Tensor) -> Examples:
         x = Converted(self.inputs_, matrix)
-        return Examples(x, self._convert_y(y, len(x)), weight, torch.arange(len(x)))
+        return Examples(x, self.model_targets(y, len(x)), weight, torch.arange(len(x)))
 
     def _given(self, X: Any, y: Any, data: Examples) -> Examples:
         matrix = self._read_validation(X, data.x.matrix)

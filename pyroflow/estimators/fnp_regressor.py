@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyroflow.core.checks import check_size
+from pyroflow.estimators.base import Draws
 from pyroflow.estimators.features import DONORS, Batch
 from pyroflow.estimators.fnp_estimator import FNPEstimator
 from pyroflow.estimators.targets import Regressor
@@ -114,6 +115,14 @@ class FNPRegressor(FNPEstimator, Regressor):
 
         return self._shaped(self._over_rows(matrix, draw)[0].swapaxes(0, 1))
 
+    def draw(self, X: Any, count: int) -> Draws:
+        def mean_and_value(outcome: Any, has_no_parent: Tensor) -> list[Tensor]:
+            y = outcome.sample()  # a row with no parent knows nothing of its y
+            return [y.where(has_no_parent[..., None], outcome.mean), y]
+
+        means, y = map(self._shaped, self._draw_components(X, count, mean_and_value))
+        return Draws({"f": means}, y)
+
     def _quantiles(self, matrix: Matrix, levels: Tensor) -> np.ndarray:
         return np.stack(self._summarise(matrix, lambda f: map(f.distribution.icdf, levels)), 1)
 
@@ -147,8 +156,7 @@ class FNPRegressor(FNPEstimator, Regressor):
         ratio, shift = units.scale / former.scale, units(former.loc).abs()
         return ((ratio > 1 / 2) & (ratio < 2) & (shift < 1)).all() and super()._continues(earlier)
 
-    def _convert_y(self, y: Any, rows: int) -> Tensor:
-        return self._targets(y, rows)
+    model_targets = Regressor.model_targets
 
     def _for_training(self, data: Examples, like: Examples) -> Examples:
         if data is not like:

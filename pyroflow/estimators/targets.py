@@ -30,7 +30,7 @@ class Regressor(RegressorMixin, Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R^2 of :meth:`predict`."""
         check_is_fitted(self)
-        return super().score(X, self._shaped(self._targets(y).numpy()), sample_weight)
+        return super().score(X, self._shaped(self.model_targets(y).numpy()), sample_weight)
 
     def predict_quantiles(self, X: Any, q: Any) -> np.ndarray:
         """Each target's quantiles at the probabilities ``q``: ``(len(q), rows[, targets])``."""
@@ -54,7 +54,7 @@ class Regressor(RegressorMixin, Estimator):
         matrix = self._read(X)
         if np.isscalar(y):
             y = np.full((len(matrix), *self.target_shape_), np.clip(y, -1e100, 1e100))
-        return self._shaped(self._cdf(matrix, self._targets(y, len(matrix))))
+        return self._shaped(self._cdf(matrix, self.model_targets(y, len(matrix))))
 
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
         """Each row's log density of ``y``, jointly over the targets and in their units.
@@ -98,8 +98,8 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError(f"target names {unknown}, which y lacks. Pass some of {names}.")
         return {name: self.target.get(name, "auto") for name in names}
 
-    def _targets(self, y: Any, rows: int | None = None) -> Tensor:
-        """``(rows, targets)`` in float64."""
+    def model_targets(self, y: Any, rows: int | None = None) -> Tensor:
+        # (rows, targets), in float64.
         table, shape = target_table(y)
         schema = self.schemas_["y"]
         if table.shape[1] != len(schema.columns):
@@ -111,7 +111,7 @@ class Regressor(RegressorMixin, Estimator):
         return torch.tensor(_whole(schema.read(table)[:], rows or len(table)))
 
     def _scored_targets(self, y: Any, rows: int) -> Tensor:
-        self.schemas_["y"].report_outside(values := self._targets(y, rows))
+        self.schemas_["y"].report_outside(values := self.model_targets(y, rows))
         return values
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
