@@ -208,14 +208,46 @@ def test_an_estimator_pickles_what_a_file_cannot_hold():
     assert pickle.loads(pickle.dumps(model)).sample(3).equals(model.sample(3))
 
 
-def test_a_layer_swapped_inside_ours_is_never_lost(path):
-    network = pf.nn.ConvEncoder((1, 4, 4), 2)
-    network.last[-1] = nn.Tanh()
-    with pytest.raises(TypeError, match="cannot rebuild"):
-        pf.save(network, path)
+def test_what_a_user_changes_inside_our_modules_is_kept(path):
+    fnp, x, _ = small_fnp(encoder=Network())
+    fnp.likelihood.network.layers.insert(1, nn.Tanh())
+    fnp.class_names, fnp.parallel = ["a"], False
+    fnp.register_buffer("shift", torch.ones(2))
+    loaded = reloaded(fnp, path, Network())
+    assert (loaded.class_names, loaded.parallel, loaded.shift.tolist()) == (["a"], False, [1, 1])
+    means = (each.predict(x, 3, torch.Generator().manual_seed(0)).mean for each in (fnp, loaded))
+    assert torch.equal(*means)
+    model = KINDS["FlowRegressor"][0]()
+    model.density_.flow.field.of_time.layers.append(nn.Tanh())
+    model.own_ = pd.Series([1], name="kept")
+    twin = pickle.loads(pickle.dumps(model))
+    assert (answers("FlowRegressor", twin), twin.own_.name) == (
+        answers("FlowRegressor", model),
+        "kept",
+    )
     (network := pf.nn.MLP(2, 2)).layers[0].register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match="your own MLP"):
         reloaded(network, path)
+
+
+class Selection(nn.Module):
+    def __init__(self, last=True):
+        super().__init__()
+        self.register_buffer("kept", torch.tensor([True, True, last]))
+
+    def forward(self, x):
+        return x[:, self.kept]
+
+
+@pytest.mark.parametrize(
+    ("build", "into"),
+    [(lambda: Selection(False), Selection), (lambda: nn.BatchNorm1d(3, affine=False), type(None))],
+)
+def test_a_program_is_rebuilt_around_its_encoder_as_that_was_saved(build, into, path):
+    fnp = pf.ResidualFNP(build(), pf.nn.NormalHead(context=2), POINTS, POINTS[:, 0], num_data=40)
+    perturbed(fnp.double()).set_reference(POINTS[:9])
+    loaded = reloaded(fnp, path, into())
+    assert torch.equal(loaded.predict(POINTS).mean, fnp.predict(POINTS).mean)
 
 
 @pytest.mark.parametrize(

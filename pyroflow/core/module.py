@@ -29,6 +29,7 @@ _LIVE: weakref.WeakValueDictionary[Any, "Module"] = weakref.WeakValueDictionary(
 IDENTITY = {"_entries", "_release", "_given_name", "_out_of_store"}  # an instance's own attributes
 _NAMING = threading.RLock()
 _STORE_UNUSED = ContextVar("store_unused", default=False)
+_NAMES_KEPT = ContextVar("names_kept", default=False)
 _REGISTERED: ContextVar[Container[nn.Module]] = ContextVar("registered", default=())
 
 
@@ -43,6 +44,13 @@ def registered(modules: Container[nn.Module]) -> Iterator[None]:
 def without_store() -> Iterator[None]:
     """No module reads or writes the parameter store: the caller trains only weights it holds."""
     with setting(_STORE_UNUSED, True):
+        yield
+
+
+@contextmanager
+def keeping_names() -> Iterator[None]:
+    """A new module does not rename those that it is given, until :func:`name_children`."""
+    with setting(_NAMES_KEPT, True):
         yield
 
 
@@ -160,7 +168,7 @@ class Module(PyroModule):
             self._name_children()
 
     def _name_children(self) -> None:
-        for prefix, layer in _own_layers(self):
+        for prefix, layer in () if _NAMES_KEPT.get() else _own_layers(self):
             for key, child in private.children_of(layer).items():
                 name = f"{self._pyro_name}.{prefix}{key}"
                 if isinstance(child, Module):
@@ -192,8 +200,7 @@ def is_taken(name: str | None) -> bool:
     return name in _LIVE
 
 
-def reclaim_names(module: Module) -> None:
-    """Name the modules inside after this one again, once another has held them."""
+def name_children(module: Module) -> None:
     module._name_children()
 
 

@@ -1,5 +1,6 @@
 """What all the estimators share: reading X, seeding and failed fits."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -121,9 +122,7 @@ class Estimator(BaseEstimator):
     def _draft(self) -> Iterator[Self]:
         """A shallow copy to work on, which takes this estimator's place only if all goes well."""
         with fitting(), without_store():
-            draft = object.__new__(type(self))
-            draft.__dict__ = self.__dict__.copy()
-            yield draft
+            yield (draft := copy.copy(self))
             draft._keep_out_of_store()
             self.__dict__ = draft.__dict__
 
@@ -149,6 +148,15 @@ class Estimator(BaseEstimator):
             for method, asked in attributes.get("_requests", {}).items():
                 getattr(self, f"set_{method}_request")(**asked)
         self._keep_out_of_store()
+
+    def __copy__(self) -> Self:
+        (twin := object.__new__(type(self))).__dict__ = self.__dict__.copy()
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin._restore(copy.deepcopy(self._plain_attributes(), memo))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         return payloads.of(self)

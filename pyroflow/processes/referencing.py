@@ -61,7 +61,8 @@ class ReferenceModel(Module):
 
     @property
     def _like_encoder(self) -> Tensor:
-        return next(self.encoder.parameters(), torch.empty(0)).detach()
+        tensors = *self.encoder.parameters(), *self.encoder.buffers(), torch.empty(0)
+        return next(tensor for tensor in tensors if tensor.is_floating_point()).detach()
 
     def _conform(self, x: Rows, name: str = "x") -> Rows:
         return self.reference.conform(name, x, self._like.dtype)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Transform
 
 from pyroflow.core import private, store
-from pyroflow.core.module import IDENTITY, HoldsData, Module, reclaim_names
+from pyroflow.core.module import IDENTITY, HoldsData, Module, name_children
 from pyroflow.core.reach import entry_points
 from pyroflow.core.rows import name_columns
 from pyroflow.saving import autoguides, kinds, params
@@ -43,6 +43,7 @@ class Decoder:
     ) -> None:
         self.tree, self.tensors, self.given, self.foreign = tree, tensors, [*given], foreign
         self.built: dict[int, Any] = {}
+        self.incoming: dict[int, Tensor] = {}  # by the id of each tensor of the caller's
         self.entry_points: list[Any] = []
         self.changes: list[Callable[[], object]] = []
 
@@ -152,27 +153,32 @@ class Decoder:
             live.register()  # or values loaded into the store would later overwrite these
         arguments = self._named(entry["arguments"], own, path)
         try:
-            layers = kinds.own_layers(new := kinds.construct(cls, arguments), arguments)
+            new = kinds.construct(cls, arguments, self.incoming)
         except (ValueError, RuntimeError) as error:
             if any(map(self._is_users, arguments.values())):
                 raise Mismatch(f"{path} cannot be built around your code: {error}") from None
             raise
-        finally:
-            if isinstance(live, Module):
-                reclaim_names(live)
-        targets = layers if live is None else kinds.own_layers(live, own)
+        targets = {} if live is None else kinds.own_layers(live, own)
+        state = self._named(entry["state"], kinds.state_of(targets), path)
+        kinds.edit(new, self._named(self._edits(entry, new), _contents(targets), path), state)
+        layers = kinds.own_layers(new, arguments)
         if live is not None:
-            _check_same_names(path, *map(_contents, (targets, layers)))
-            self.changes.append(partial(_take_settings, targets, layers))
-        blank = kinds.state_of(layers)
-        state = self._named(entry["state"], {} if live is None else kinds.state_of(targets), path)
-        built, saved = ({(n, *t.shape) for n, t in side.items()} for side in (blank, state))
+            _check_same_names(path, _contents(targets), _contents(layers))
+        sides = kinds.state_of(layers), state
+        built, saved = ({(name, *t.shape) for name, t in side.items()} for side in sides)
         if built != saved:
             raise _differs(path, f"tensors {sorted(built - saved)}", f"{sorted(saved - built)}")
-        # Whatever is built around it needs its dtype now, and may convert it: so it gets copies.
-        kinds.fill(layers, {name: _copy(tensor) for name, tensor in state.items()}, [])
-        self.changes.append(partial(kinds.fill, targets, state, entry["evaluating"]))
-        return new if live is None else live
+        if live is not None:
+            self.changes.append(partial(_take_settings, targets, layers))
+            self.changes.append(partial(kinds.fill, targets, state, entry["evaluating"]))
+            return live
+        kinds.fill(layers, state, entry["evaluating"])
+        if isinstance(new, Module):
+            self.changes.append(partial(name_children, new))
+        return new
+
+    def _edits(self, entry: dict[str, Any], new: nn.Module) -> dict[str, Any]:
+        return entry.get("edits", {})
 
     def _is_users(self, value: Any) -> bool:
         layers = value.modules() if isinstance(value, nn.Module) else ()
@@ -244,7 +250,7 @@ class Decoder:
             if entry["weight"]:
                 return nn.Parameter(value, learned)
             return name_columns(value.requires_grad_(learned), columns)
-        value = name_columns(value.to(live.device), columns)
+        self.incoming[id(live)] = value = name_columns(value.to(live.device), columns)
         if not (isinstance(live, nn.Parameter) or live.requires_grad):
             return value
         if nn.parameter.is_lazy(live):
@@ -258,11 +264,6 @@ class Decoder:
 def restore_estimator(estimator: Any, state: dict[str, Any]) -> None:
     """The inverse of :func:`~.encoding.fitted_state`."""
     estimator._restore({kinds.FITTED.get(name, name): value for name, value in state.items()})
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    copy = tensor.detach().clone()
-    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
 
 def _contents(layers: dict[str, Any]) -> dict[str, Any]:

@@ -44,9 +44,15 @@ def name_in_file(value: Any) -> str | None:
     kind, layers = kinds.kind_of(type(value)), [value]
     if kind is not None and isinstance(value, nn.Module):
         layers = [*kinds.own_layers(value, kinds.arguments_of(value)).values()]
-    if any(is_users_code(layer) or private.has_forward_hooks(layer) for layer in layers):
+    if any(map(is_foreign, layers)):
         return None
     return kind or kinds.stock_name(type(value))
+
+
+def is_foreign(layer: Any) -> bool:
+    """Whether it has hooks, or is of a class that is neither stock nor ours."""
+    is_known = kinds.stock_name(type(layer)) or type(layer).__module__.startswith("pyroflow.")
+    return not is_known or private.has_forward_hooks(layer)
 
 
 def parts_of(value: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyroflow.core import archive
@@ -16,6 +16,7 @@ from pyroflow.saving import kinds
 from pyroflow.saving.decoding import Decoder, Mismatch
 from pyroflow.saving.encoding import Encoder, name_in_file
 from pyroflow.saving.migrations.files import from_format_1
+from pyroflow.saving.rebuilding import add_edits
 
 _KIND = "model of pf.save"
 _FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "arange", "linspace", "logspace"}
@@ -37,8 +38,13 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
         Program.of(fitted)
     with TURN:  # another thread's fit may be changing the weights or the store
         tree = (encoder := Encoder()).tree(fitted)
-        if not any("yours" in entry for entry in tree["entries"]):
-            _check_rebuilds(encoder, tree)
+        try:
+            add_edits(encoder)
+        except ValueError as error:
+            raise TypeError(
+                f"pf.save cannot rebuild this model from its arguments ({error}) Pass your layers "
+                "to the constructors, or use pickle."
+            ) from None
         archive.write(path, _KIND, tree, encoder.tensors)
 
 
@@ -81,24 +87,6 @@ def _is_whole(into: Any, tree: Any) -> bool:
         return True
     cls = kinds.of_kind(root["kind"]) if "kind" in root else kinds.stock_class(root["class"])
     return name_in_file(into) is not None or isinstance(into, cls)
-
-
-@torch.inference_mode(False)
-def _check_rebuilds(encoder: Encoder, tree: Any) -> None:
-    """Layers that were swapped inside one of ours would be lost."""
-    decoder, fault = Decoder(tree, encoder.tensors), ""
-    try:
-        decoder.model()
-    except Mismatch as error:
-        fault = str(error)
-    for number, value in () if fault else encoder.known.values():
-        if isinstance(value, nn.Module) and repr(value) != repr(decoder.built[number]):
-            fault = f"the layers of a {type(value).__name__} differ."
-    if fault:
-        raise TypeError(
-            f"pf.save cannot rebuild this model from its arguments: {fault} Pass your layers to "
-            "the constructors, or keep a state_dict."
-        )
 
 
 class _Budget(TorchFunctionMode):

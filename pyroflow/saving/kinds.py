@@ -7,8 +7,8 @@ out. So a class can move or change inside with no change to the format.
 
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -21,7 +21,7 @@ from torch.distributions.constraints import Constraint
 
 from pyroflow.core import private
 from pyroflow.core.modes import forked
-from pyroflow.core.module import Module, given_name, is_taken, without_store
+from pyroflow.core.module import Module, given_name, is_taken, keeping_names, without_store
 
 _BY_MODULE = {
     "estimators.autoencoder": "FPAutoencoder",
@@ -149,20 +149,54 @@ def arguments_of(value: Any) -> dict[str, Any]:
     return {name: argument for name, argument in found.items() if argument is not ...}
 
 
-def construct(cls: Any, arguments: dict[str, Any], blank: Any = None) -> Any:
-    """``cls(**arguments)``, which changes nothing else; in the ``blank`` object, if given."""
+def construct(
+    cls: Any, arguments: dict[str, Any], incoming: Mapping[int, Tensor] = {}, blank: Any = None
+) -> Any:
+    """``cls(**arguments)``, which changes nothing else. A module's children keep their names.
+
+    Args:
+        incoming: By ``id``, the values that tensors of the arguments are about to take.
+        blank: An object to build it in.
+    """
     arguments, spread = dict(arguments), ()
     for name, parameter in _parameters(cls).items():
         if parameter.kind == parameter.VAR_POSITIONAL:
             spread = arguments.pop(name)
     if issubclass(cls, Module) and is_taken(arguments.get("name")):
         arguments["name"] = None
-    given = [part for part in arguments.values() if isinstance(part, nn.Module)]
-    with forked(), without_store(), poutine.block(), _with_copied_buffers(given):
+    with _sheltered(arguments.values(), incoming) if issubclass(cls, nn.Module) else nullcontext():
         if blank is None:
             return cls(*spread, **arguments)
         cls.__init__(blank, *spread, **arguments)
         return blank
+
+
+def edits_of(module: nn.Module, new: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
+    """By path: the attributes and layers that a user has added to ``module``, or swapped in it."""
+    own = {name: part for name, part in vars(module).items() if not name.startswith("_")}
+    found = {name: part for name, part in own.items() if name not in vars(new)}
+    made = dict(new.named_modules(remove_duplicate=False))
+    for prefix, layer in own_layers(module, arguments).items():
+        path = prefix.removesuffix(".")
+        is_inside = any(path.startswith(f"{edited}.") for edited in found)
+        if path and not is_inside and not _are_alike(made.get(path), layer):
+            found[path] = layer
+    return found
+
+
+def edit(new: nn.Module, edits: dict[str, Any], state: dict[str, Tensor]) -> None:
+    """The inverse of :func:`edits_of`. Tensors that only ``state`` has are added too."""
+    for path, value in edits.items():
+        parent, name = _parent(new, path)
+        if not isinstance(value, nn.Module):
+            vars(parent).setdefault(name, value)
+        elif not _are_alike(private.children_of(parent).get(name), value):
+            private.children_of(parent)[name] = value
+    for path, tensor in state.items():
+        parent, name = _parent(new, path)
+        if name not in private.registered_in(parent):
+            is_weight = isinstance(tensor, nn.Parameter)
+            (private.weights_of if is_weight else private.buffers_of)(parent)[name] = tensor
 
 
 def own_layers(module: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -201,17 +235,36 @@ def fill(layers: dict[str, Any], state: dict[str, Tensor], evaluating: list[str]
 
 
 @contextmanager
-def _with_copied_buffers(modules: list[nn.Module]) -> Iterator[None]:
-    """A program's constructor sets the units of its likelihood."""
-    held = [private.buffers_of(layer) for layer in nn.ModuleList(modules).modules()]
-    before = [dict(buffers) for buffers in held]
-    try:
-        for buffers in held:
-            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
-        yield
-    finally:
-        for buffers, saved in zip(held, before, strict=True):
-            buffers.update(saved)
+def _sheltered(arguments: Iterable[Any], incoming: Mapping[int, Tensor]) -> Iterator[None]:
+    """A program's constructor runs its networks, and converts its likelihood and sets its units."""
+    layers = [*nn.ModuleList(part for part in arguments if isinstance(part, nn.Module)).modules()]
+    held = [own(layer) for layer in layers for own in (private.weights_of, private.buffers_of)]
+    before = [dict(tensors) for tensors in held]
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        value = incoming.get(id(tensor), tensor).detach()
+        return nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value.clone()
+
+    with forked(), without_store(), keeping_names(), poutine.block():
+        try:
+            for tensors in held:
+                tensors.update({n: stand_in(t) for n, t in tensors.items() if t is not None})
+            yield
+        finally:
+            for tensors, saved in zip(held, before, strict=True):
+                tensors.update(saved)
+
+
+def _parent(module: nn.Module, path: str) -> tuple[nn.Module, str]:
+    parent, _, name = path.rpartition(".")
+    return module.get_submodule(parent), name
+
+
+def _are_alike(made: Any, layer: nn.Module) -> bool:
+    """Whether ``layer`` is ``made``, but for its tensors' values and any further children."""
+    if type(made) is not type(layer) or made.extra_repr() != layer.extra_repr():
+        return False
+    return dict(made.named_children()).keys() <= dict(layer.named_children()).keys()
 
 
 def _place(cls: type) -> str:

@@ -1,5 +1,6 @@
 """A file of format 1 as one of format 2."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,17 @@ from pyroflow.saving.decoding import Decoder
 from pyroflow.saving.encoding import Encoder
 from pyroflow.saving.migrations.former import Described, Former, former_class
 from pyroflow.saving.migrations.models import describe
+
+_NETWORKS = [
+    "ConvEncoder",
+    "ConvField",
+    "Decoder",
+    "DenseField",
+    "Encoder",
+    "MLP",
+    "PeriodicMLP",
+    "SetEncoder",
+]
 
 
 def from_format_1(tree: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
@@ -38,7 +50,7 @@ class _Reader(Decoder):
 
 class _Writer(Encoder):
     def upgraded(self, entry: dict[str, Any], old: Former) -> dict[str, Any]:
-        if new := describe(old):
+        if not _holds_users_layer(old) and (new := describe(old)):
             label = {"yours": entry["yours"]} if "yours" in entry else {"kind": new.kind}
             return label | self._parts(new)
         # Inside a user's subclass, our other layers are filled in as the user's own are.
@@ -53,4 +65,17 @@ class _Writer(Encoder):
 
     def _parts(self, new: Described) -> dict[str, Any]:
         parts = {"arguments": self.named(new.arguments), "state": self.named(new.state or {})}
-        return parts | {"evaluating": new.evaluating or []}
+        return parts | {"evaluating": new.evaluating or [], "edits": self.named(new.edits or {})}
+
+
+def _holds_users_layer(old: Any) -> bool:
+    """Whether one of our networks has a layer with hooks, or of a user's class, inside."""
+    if old.name_of_class not in _NETWORKS:
+        return False
+    return any(layer.name_of_class == "" for layer in _layers_in(old))
+
+
+def _layers_in(old: Any) -> Iterator[Any]:
+    yield old
+    for child in filter(None, vars(old).get("_modules", {}).values()):
+        yield from _layers_in(child)

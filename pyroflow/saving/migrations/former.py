@@ -40,6 +40,7 @@ class Described(NamedTuple):
     arguments: dict[str, Any]
     state: dict[str, Any] | None = None
     evaluating: list[str] | None = None
+    edits: dict[str, Any] | None = None
 
 
 def described(kind: str, /, **arguments: Any) -> Described:

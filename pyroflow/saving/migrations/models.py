@@ -8,7 +8,7 @@ from pyroflow.core.private import pytree
 from pyroflow.core.rows import name_columns, named_tensors
 from pyroflow.saving import kinds
 from pyroflow.saving.migrations import estimators
-from pyroflow.saving.migrations.former import Described, fixed_units, support_fields
+from pyroflow.saving.migrations.former import Described, Former, fixed_units, support_fields
 
 Arguments = dict[str, Any]
 _RENAMED = {
@@ -30,7 +30,22 @@ def describe(old: Any) -> Described | None:
     if "training" not in vars(old):
         return Described(kind, arguments)
     layers = kinds.own_layers(old, arguments)
-    return Described(kind, arguments, kinds.state_of(layers), kinds.evaluating_among(layers))
+    state, evaluating = kinds.state_of(layers), kinds.evaluating_among(layers)
+    return Described(kind, arguments, state, evaluating, _possible_edits(old, layers))
+
+
+def _possible_edits(old: Any, layers: dict[str, Any]) -> dict[str, Any]:
+    """Plain attributes and stock layers. Those that the constructor makes too change nothing."""
+    own = vars(old).items() if "_given_name" in vars(old) else ()
+    found = {name: part for name, part in own if name[0] != "_" and not isinstance(part, Former)}
+    for prefix, layer in layers.items():
+        is_stock = not isinstance(layer, Former) or ":" in layer.name_of_class
+        is_container = "container" in (
+            getattr(layer, "name_of_class", "") or type(layer).__module__
+        )
+        if is_stock and not is_container and not private.children_of(layer):
+            found[prefix.removesuffix(".")] = layer
+    return found
 
 
 def _same(*names: str, **renamed: str) -> Callable[[Any], Arguments]:

@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator
 
 from pyroflow.core import private
 from pyroflow.core.modes import TURN
+from pyroflow.core.module import Module, name_children
 from pyroflow.saving import kinds
 from pyroflow.saving.decoding import restore_estimator
 from pyroflow.saving.migrations.former import Described, Former, former_class
@@ -73,11 +74,14 @@ def _build(new: Described, old: Any = None) -> Any:
         old.__class__ = users or cls
     if issubclass(cls, BaseEstimator):
         return restore_estimator(old, arguments | state)
-    built = kinds.construct(cls, arguments, old)
+    built = kinds.construct(cls, arguments, blank=old)
     if state is not None:
+        kinds.edit(built, new.edits or {}, {} if added else state)
         kinds.fill(kinds.own_layers(built, arguments), state, new.evaluating or [])
     for name, part in added.items():
         own = vars(built).setdefault(name, part)
         if name in private.REGISTERED:
             own.update(part | own)
+    if isinstance(built, Module):
+        name_children(built)
     return built
