@@ -3,11 +3,13 @@ NEWER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile
+
 DATA ?= data
 FASHION ?= /usr/share/datasets/fashion-mnist
-SPEED := fnp_speed flow_speed flow_training regressor_training vae_training growth reading processes
+SPEED := fnp_speed flow_speed flow_defaults flow_training regressor_training vae_training growth reading processes
 
-.PHONY: quickstart test pytest lint check docs installs speed benchmarks
+.PHONY: quickstart test pytest lint check docs installs lowest speed benchmarks
 
 quickstart: $(VENV)/.installed
 	MPLBACKEND=agg $(BIN)/python tutorials/quickstart.py
@@ -15,7 +17,7 @@ quickstart: $(VENV)/.installed
 test: lint pytest
 
 pytest: $(VENV)/.installed
-	MPLBACKEND=agg OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	MPLBACKEND=agg OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
@@ -29,14 +31,25 @@ docs: $(VENV)/.installed
 	@echo "Open outputs/site/docs/index.html"
 
 # Python 3.12 and later get ArviZ 1.x, and 3.11 gets 0.23.
-check: docs quickstart installs
-	$(MAKE) speed QUICK=--quick
+check: docs quickstart installs lowest
 	$(MAKE) pytest PYTHON=$(NEWER_PYTHON) VENV=.venv-newer
 
 # The wheel is built from the sdist, so this tries both.
 installs: $(VENV)/.installed
 	rm -rf dist && $(BIN)/python -m build
 	$(BIN)/python tests/installs.py dist/*.whl
+
+# The tests that meet private names of torch and Pyro, or the file formats, or pandas' own parsing.
+LOWEST_TESTS := layout module fnp fpvae matching replay pure_losses interruptions saving saved_params tables schemas
+
+lowest: .venv-lowest/.installed
+	MPLBACKEND=agg OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(PARALLEL) $(LOWEST_TESTS:%=tests/test_%.py)
+
+.venv-lowest/.installed: pyproject.toml | $(VENV)/.installed
+	$(PYTHON) -m venv .venv-lowest
+	$(BIN)/uv pip compile -q --resolution lowest-direct -o .venv-lowest/lowest.txt pyproject.toml
+	$(BIN)/uv pip install -q --no-cache -p .venv-lowest -c .venv-lowest/lowest.txt -e ".[test]"
+	touch $@
 
 speed: $(VENV)/.installed
 	for name in $(SPEED); do $(BIN)/python benchmarks/$$name.py $(DATA) $(QUICK) || exit 1; done

@@ -9,7 +9,7 @@ from torch import nn
 import pyroflow as pf
 from pyroflow.nn.images import laid_out_for
 
-CASES = [("lenet", 300, 100), ("mlp", 300, 512), ("mlp", 1000, 512), ("mlp", 50, 32)]
+CASES = [("lenet", 300, 100), ("mlp", 300, 512), ("mlp", 1000, 512), ("mlp", 60, 32)]
 
 
 def lenet():
@@ -56,12 +56,12 @@ def training(kind, references, batch, steps, fit_steps):
     def stock_svi():
         return len([svi.step(x[:batch], y[:batch]) for _ in range(steps)])
 
-    def fit():
-        options = {"batch_size": batch, "learning_rate": 1e-4, "progress": False}
+    def fit(replay=None):
+        options = {"batch_size": batch, "learning_rate": 1e-4, "progress": False, "replay": replay}
         pf.fit(fnp, (x, y), epochs=fit_steps // 10, **options)
         return fit_steps
 
-    return {"encoder": encoder_alone, "SVI": stock_svi, "fit": fit}
+    return {"encoder": encoder_alone, "SVI": stock_svi, "fit": fit, "no replay": lambda: fit(False)}
 
 
 def prediction(kind, references, rows):
