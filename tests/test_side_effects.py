@@ -214,7 +214,7 @@ def test_fits_in_threads_equal_fits_in_turn():
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_predicting_in_the_middle_of_another_threads_step_changes_neither(estimator):
-    model, (X, y), found = fitted(estimator), data_for(estimator), []
+    model, (X, y), found, sites = fitted(estimator), data_for(estimator), [], set()
 
     def predict():
         for each in model, copy.deepcopy(model):
@@ -230,7 +230,7 @@ def test_predicting_in_the_middle_of_another_threads_step_changes_neither(estima
                     in_another_thread(meanwhile)
                 loc = pyro.param("loc", torch.ones(()))
                 pyro.sample("x", pyro.distributions.Normal(loc + torch.randn(()), 1), obs=x)
-            assert list(seen.trace.nodes) == ["loc"]
+            sites.add(tuple(seen.trace.nodes))
 
         pyro.clear_param_store()
         torch.manual_seed(0)
@@ -239,6 +239,7 @@ def test_predicting_in_the_middle_of_another_threads_step_changes_neither(estima
     predict()
     assert run(list) == run(predict)
     assert found == found[:1] * 8
+    assert sites == {("loc",)}
     assert list(pyro.get_param_store()) == ["loc"]
 
 

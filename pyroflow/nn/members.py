@@ -93,7 +93,7 @@ class PeriodicMLP(nn.Module):
         self.hidden, self.members = tuple(hidden), check_count("members", members)
         self.waves, self.max_frequency = waves, max_frequency
         columns = range(inputs) if periodic is None else periodic
-        self.register_buffer("periodic", torch.tensor(list(columns), dtype=torch.long))
+        self.register_buffer("periodic", torch.as_tensor(columns, dtype=torch.long).clone())
         self.register_buffer("pace", _spaced(0.3, max_frequency, members).view(-1, 1, 1, 1))
         shape = members, 1, check_count("waves", waves), len(columns)
         self.frequency = nn.Parameter(torch.randn(shape))

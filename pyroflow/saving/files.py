@@ -40,7 +40,7 @@ def save(fitted: Any, path: str | os.PathLike[str]) -> None:
         tree = (encoder := Encoder()).tree(fitted)
         try:
             add_edits(encoder)
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:
             raise TypeError(
                 f"pf.save cannot rebuild this model from its arguments ({error}) Pass your layers "
                 "to the constructors, or use pickle."

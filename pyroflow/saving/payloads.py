@@ -18,7 +18,7 @@ def of(estimator: Any) -> dict[str, Any]:
     tree = (encoder := Encoder(foreign=[])).tree(ours)
     try:
         add_edits(encoder)
-    except ValueError:
+    except (ValueError, RuntimeError):
         tree, ours = (encoder := Encoder(foreign=[])).tree({}), {}
     parts = {"tree": tree, "tensors": encoder.tensors, "foreign": encoder.foreign}
     rest = {name: value for name, value in rest.items() if name not in ours}

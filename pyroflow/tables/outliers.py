@@ -2,7 +2,7 @@
 
 import numpy as np
 
-REMOTE = 1e5  # times as far from the median as the next value; a Cauchy sample has 1 in 100,000
+REMOTE = 1e6  # times as far from the median as the next value, as in one Cauchy sample in 10^6
 MOST_REMOTE, LEAST_ORDINARY = 3, 4  # different distances
 MARGIN = 100
 

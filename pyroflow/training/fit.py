@@ -29,6 +29,7 @@ from pyroflow.training.weights import Weights
 
 DEFAULT_STEPS = 3000
 MIN_DEFAULT_EPOCHS = 20
+MIN_REPLAYED_STEPS = 50  # a shorter run would not win back the time of a recording
 
 
 @fitting()
@@ -85,8 +86,9 @@ def fit(
             if it exists. A :class:`Checkpoint` sets another interval.
         device: Where to move the program and each batch. By default it stays where it is.
         replay: Whether steps on the CPU replay a recording of their tensor operations, which is
-            faster. By default they do if the program holds no code of yours. Say ``True`` if that
-            code's course depends on tensors alone: no counters, and no random numbers but torch's.
+            faster. By default they do in all but short runs, if the program holds no code of yours.
+            Say ``True`` if that code's course depends on tensors alone: no counters, and no random
+            numbers but torch's.
         progress: Whether to show a progress bar.
 
     >>> history = fit(pf.Flow(2), torch.randn(200, 2), epochs=3, progress=False)
@@ -132,6 +134,8 @@ def fit(
             "validation": validation is not None if held_out is None else held_out.fingerprint(),
         }
         ranks.check_same(identity)
+    if replay is None and 0 < last * steps < MIN_REPLAYED_STEPS:
+        replay = False
     weights = Weights(program, learning_rate, warmup)
     stepper = Stepper(program, elbo, weights, replay, batches.fixed_rows is not None)
     checkpoints = Checkpointing(checkpoint, identity, weights, batches.generators, ranks)
