@@ -6,7 +6,7 @@ import itertools
 import re
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -30,14 +30,6 @@ IDENTITY = {"_entries", "_release", "_given_name", "_out_of_store"}  # an instan
 _NAMING = threading.RLock()
 _STORE_UNUSED = ContextVar("store_unused", default=False)
 _NAMES_KEPT = ContextVar("names_kept", default=False)
-_REGISTERED: ContextVar[Container[nn.Module]] = ContextVar("registered", default=())
-
-
-@contextmanager
-def registered(modules: Container[nn.Module]) -> Iterator[None]:
-    """The caller has the weights of ``modules``, so they need not tell Pyro again."""
-    with setting(_REGISTERED, modules):
-        yield
 
 
 @contextmanager
@@ -105,8 +97,6 @@ class Module(PyroModule):
 
     def register(self) -> None:
         """Tell Pyro about the weights. Modules inside this one do so when they are called."""
-        if self in _REGISTERED.get():
-            return
         if self._out_of_store and _is_training():
             self._out_of_store = False
         keys = self._sync()

@@ -148,14 +148,7 @@ def map_rows(function: Callable[..., Tensor], data: Rows, *others: Rows) -> Rows
 
 def take_rows(data: Rows, index: Tensor | slice) -> Rows:
     """The same rows of every tensor."""
-
-    def take(value: Any) -> Tensor:
-        listed = isinstance(index, Tensor) and index.dtype == torch.long and index.dim() == 1
-        if listed and isinstance(value, Tensor):  # it is faster
-            return value.index_select(0, index.to(value.device))  # type: ignore[union-attr]
-        return value[index]
-
-    return map_rows(take, data)
+    return map_rows(lambda value: value[index], data)
 
 
 def blocks(count: int, size: int) -> Iterator[slice]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from pyroflow.core.rows import blocks, collect, out_buffer
+from pyroflow.core.rows import blocks, collect
 
 _BLOCK_ENTRIES = 2**18  # small enough to stay in the cache
 _WEAKEST_EDGE = 1e-20  # below it, the gradient of an edge's logarithm would overflow
@@ -113,7 +113,7 @@ class _RelaxedEdges(torch.autograd.Function):
             odds_against = _odds_against(points, references, s)
         # An edge's logit is -log(exp(d) - 1), where d = |u - r|^2 / 2s.
         pull = torch.ops.aten.sigmoid_backward(gradient, edges)
-        pull = torch.addcdiv(pull, pull, odds_against, out=out_buffer(pull))
+        pull = torch.addcdiv(pull, pull, odds_against)
         factor = 1 / (ctx.temperature * s)
         # With the narrow matrix on the left, these products are three times as fast.
         of_u = (references.mT @ pull.mT).mT.addcmul(pull.sum(-1, True), points, value=-1) * factor
@@ -128,8 +128,7 @@ class _RelaxedEdges(torch.autograd.Function):
 
 
 def _odds_against(u: Tensor, u_reference: Tensor, bandwidth: Tensor) -> Tensor:
-    inverse = _squares(u, u_reference, bandwidth).clamp_(_CLOSEST, 80).exp_()
-    return torch.sub(inverse, 1, out=out_buffer(inverse))
+    return _squares(u, u_reference, bandwidth).clamp_(_CLOSEST, 80).exp_() - 1
 
 
 def average_parents(edges: Tensor, messages: Tensor) -> Tensor:

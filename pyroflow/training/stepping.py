@@ -3,18 +3,17 @@
 import itertools
 import math
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyroflow.core.checks import trusting
 from pyroflow.core.modes import watching
-from pyroflow.core.module import registered
 from pyroflow.core.rows import Rows
 from pyroflow.programs.feeding import size_of
 from pyroflow.programs.program import Program, arguments, trace
@@ -47,7 +46,7 @@ class Stepper:
     ) -> None:
         self.program, self.elbo, self.weights = program, elbo, weights
         self.checked, self.repeats_rows = True, repeats_rows
-        self.known: Container[nn.Module] = ()  # the modules whose weights have been found
+        self.may_have_thawed = True  # any weight, since the last step
         self.replay = Replay(self._run, replay)
 
     def __call__(self, batch: Rows) -> Result:
@@ -78,7 +77,7 @@ class Stepper:
         weights = self.weights
         parts = [*self.program.parts, *weights.modules]
         if weights.average and self.replay.is_outdated(parts, len(weights.average), self.checked):
-            self.known = ()
+            self.may_have_thawed = True
             weights.find_buffers()
             self.replay.restart([*weights.average], weights.buffers, self.checked)
 
@@ -109,13 +108,12 @@ class Stepper:
         with (
             pyro.validation_enabled(self.checked and pyro.infer.is_validation_enabled()),
             trusting() if self.repeats_rows and not self.checked else nullcontext(),
-            registered(self.known),
             poutine.trace(param_only=True) as params,
         ):
             model, guide = self.program.model, self.program.guide
             loss = torch.as_tensor(self.elbo.differentiable_loss(model, guide, *args, **kwargs))
-        gradients = self.weights.gradients(loss, params.trace, afresh=not self.known)
-        self.known = self.weights.modules
+        gradients = self.weights.gradients(loss, params.trace, afresh=self.may_have_thawed)
+        self.may_have_thawed = False
         return loss.detach(), gradients
 
     @torch.no_grad()
