@@ -45,10 +45,11 @@ LOWEST_TESTS := layout module fnp fpvae matching replay pure_losses interruption
 lowest: .venv-lowest/.installed
 	MPLBACKEND=agg OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(PARALLEL) $(LOWEST_TESTS:%=tests/test_%.py)
 
+# Later releases of pyarrow need NumPy 2, and do not declare it.
 .venv-lowest/.installed: pyproject.toml | $(VENV)/.installed
 	$(PYTHON) -m venv .venv-lowest
-	$(BIN)/uv pip compile -q --resolution lowest-direct -o .venv-lowest/lowest.txt pyproject.toml
-	$(BIN)/uv pip install -q --no-cache -p .venv-lowest -c .venv-lowest/lowest.txt -e ".[test]"
+	$(BIN)/uv pip compile -q --resolution lowest-direct pyproject.toml > .venv-lowest/lowest.txt
+	$(BIN)/uv pip install -q --no-cache -p .venv-lowest -c .venv-lowest/lowest.txt -e ".[test]" "pyarrow<21"
 	touch $@
 
 speed: $(VENV)/.installed

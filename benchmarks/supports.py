@@ -1,6 +1,6 @@
 """Targets with bounds, grids and heaps: CRPS, coverage and impossible draws of both regressors.
 
-python benchmarks/supports.py DATA_FOLDER [--tables fair] [--seeds 1 2 3]
+python benchmarks/supports.py DATA_FOLDER [--tables fair] [--seeds 4 5 6]
 """
 
 import argparse
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tables", nargs="*", default=TABLES)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
-    parser.add_argument("--seeds", nargs="*", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", nargs="*", type=int, default=[4, 5, 6])
     arguments = parser.parse_args()
     for table in arguments.tables:
         for name in arguments.models:

@@ -118,7 +118,9 @@ PARTS = {
             reference_batch=4,
             **SIZES,
         ),
-        lambda part: part.generate(9, X, torch.ones(9)).mean,
+        lambda part: (
+            part.decode(*part.codes().loc.split([2, 1], 1), part.conform(X, X, X[:, 0] + 1)).mean
+        ),
     ),
     "Numbers": (
         lambda: residual(

@@ -75,7 +75,7 @@ def test_replay_is_the_default_and_changes_no_bit(build, replays):
 @pytest.mark.parametrize("estimator", [pf.FNPRegressor, pf.FlowRegressor, pf.FPAutoencoder])
 def test_the_estimators_replay(estimator, replays):
     X = torch.randn(100, 2).numpy()
-    estimator(max_steps=20, random_state=0).fit(X, np.sign(X[:, 0]) + 0.1 * X[:, 1] ** 2)
+    estimator(max_steps=60, random_state=0).fit(X, np.sign(X[:, 0]) + 0.1 * X[:, 1] ** 2)
     assert replays()
 
 
