@@ -230,6 +230,11 @@ def test_what_a_user_changes_inside_our_modules_is_kept(path):
         reloaded(network, path)
 
 
+def test_a_flow_whose_path_was_replaced_keeps_its_field(path):
+    (flow := perturbed(pf.Flow(3, hidden=2))).path = pf.TrigonometricPath()
+    assert torch.equal(reloaded(flow, path)().decode(POINTS), flow().decode(POINTS))
+
+
 class Selection(nn.Module):
     def __init__(self, last=True):
         super().__init__()

@@ -168,7 +168,7 @@ class FPVAE(ReferenceProcess):
             batch = self._batch(step, x, covariates, exposure)
             if not (step.predicting and self.calibration.done):
                 encodings = [batch.of_references, batch.of_leaves][: 1 if x is None else 2]
-                self._guide(step, *encodings, is_prior=False)
+                self._guide(step, *encodings, same_u=False)
             elif x is not None:
                 with step.plate("leaves", self.num_data, len(batch.of_leaves.u)):
                     step.sample("u", DiagonalNormal(batch.of_leaves.u))
@@ -177,7 +177,7 @@ class FPVAE(ReferenceProcess):
     def _graph_model(self, step: Step, batch: _Batch, rows: int) -> Tensor:
         prior, messages = self._prior(), self._messages(batch.of_references.z)
         of_u = prior.expand([len(messages)]), prior.expand([rows])
-        references, leaves = self.graph(step, *of_u, is_prior=False)
+        references, leaves = self.graph(step, *of_u, same_u=False)
         with references.plate:
             with self._kl_weighted(step):
                 p_reference = ParentsMixture(references.edges, messages)

@@ -96,7 +96,7 @@ class FunctionalProcess(ReferenceProcess):
         step = Step(self, self.prefix, is_guide=False)
         reference, encoded = self._encodings(step, x)
         messages, of_u = self._messages(reference), map(DiagonalNormal, (reference.u, encoded.u))
-        references, leaves = self.graph(step, *of_u, is_prior=True)
+        references, leaves = self.graph(step, *of_u, same_u=True)
         with self._kl_weighted(step):
             with references.plate:
                 p_reference = parents_average(references.edges, messages)
@@ -112,9 +112,9 @@ class FunctionalProcess(ReferenceProcess):
         """The model's own u, G and A, and q(z | x). In prediction, the references' sites only."""
         step = Step(self, self.prefix, is_guide=True)
         if step.predicting:
-            self._guide(step, self._encode_for_prediction(None)[0], is_prior=True)
+            self._guide(step, self._encode_for_prediction(None)[0], same_u=True)
         else:
-            self._guide(step, *self._encodings(step, x), is_prior=True)
+            self._guide(step, *self._encodings(step, x), same_u=True)
 
     @torch.no_grad()
     def draw(

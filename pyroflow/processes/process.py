@@ -133,7 +133,7 @@ class ReferenceProcess(ReferenceModel):
         return Connectivity(no_parent[count:], children)
 
     def graph(
-        self, step: Step, of_references: Any, of_leaves: Any = None, *, is_prior: bool
+        self, step: Step, of_references: Any, of_leaves: Any = None, *, same_u: bool
     ) -> list[Nodes]:
         """Sample u and G for the references, and then u and A for any leaves.
 
@@ -141,15 +141,15 @@ class ReferenceProcess(ReferenceModel):
             step: The call of a model or guide.
             of_references: The distribution of their u.
             of_leaves: Likewise, unless the leaves have no sites.
-            is_prior: Whether the model and the guide both draw u from these.
+            same_u: Whether the model and the guide both draw u from these.
         """
         relaxed = step.is_guide and not step.predicting
         kernel = step.once("bandwidth", self._bandwidth), self.temperature * relaxed
 
         def nodes(plate: pyro.plate, names: tuple[str, str], of_u: Any, parents: Any) -> Nodes:
             with plate:
-                with nullcontext() if is_prior else self._kl_weighted(step):
-                    u = (step.shared if is_prior else step.sample)(names[0], of_u)
+                with nullcontext() if same_u else self._kl_weighted(step):
+                    u = (step.shared if same_u else step.sample)(names[0], of_u)
                 return Nodes(plate, u, step.shared(names[1], Edges(u, parents, *kernel)))
 
         plate = step.plate("reference", self.reference.count, of_references.batch_shape[0])
@@ -159,9 +159,9 @@ class ReferenceProcess(ReferenceModel):
         plate = step.plate("leaves", self.num_data, of_leaves.batch_shape[0])
         return [references, nodes(plate, ("u", "A"), of_leaves, references.u)]
 
-    def _guide(self, step: Step, *encodings: Encoding, is_prior: bool) -> None:
+    def _guide(self, step: Step, *encodings: Encoding, same_u: bool) -> None:
         """The graph and q(z | x), for the references and any leaves."""
-        nodes = self.graph(step, *(DiagonalNormal(each.u) for each in encodings), is_prior=is_prior)
+        nodes = self.graph(step, *(DiagonalNormal(each.u) for each in encodings), same_u=same_u)
         with self._kl_weighted(step):
             for name, own, encoding in zip(Z_SITES, nodes, encodings, strict=False):
                 with own.plate:

@@ -70,6 +70,8 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
                 whole = into is None or _is_whole(into, tree)
                 parts = [] if whole else [*into] if isinstance(into, tuple | list) else [into]
                 model = (decoder := Decoder(tree, tensors, parts)).model(into if whole else None)
+        except archive.FileError:
+            raise
         except Mismatch as error:
             if into is None and not any("yours" in entry for entry in tree["entries"]):
                 raise archive.altered(path, error) from error

@@ -174,7 +174,7 @@ def construct(
 def edits_of(module: nn.Module, new: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
     """By path: the attributes and layers that a user has added to ``module``, or swapped in it."""
     own = {name: part for name, part in vars(module).items() if not name.startswith("_")}
-    found = {name: part for name, part in own.items() if name not in vars(new)}
+    found = {name: part for name, part in own.items() if _is_edited(new, name, part)}
     made = dict(new.named_modules(remove_duplicate=False))
     for prefix, layer in own_layers(module, arguments).items():
         path = prefix.removesuffix(".")
@@ -189,7 +189,7 @@ def edit(new: nn.Module, edits: dict[str, Any], state: dict[str, Tensor]) -> Non
     for path, value in edits.items():
         parent, name = _parent(new, path)
         if not isinstance(value, nn.Module):
-            vars(parent).setdefault(name, value)
+            vars(parent).update({name: value} if _is_edited(parent, name, value) else {})
         elif not _are_alike(private.children_of(parent).get(name), value):
             private.children_of(parent)[name] = value
     for path, tensor in state.items():
@@ -258,6 +258,13 @@ def _sheltered(arguments: Iterable[Any], incoming: Mapping[int, Tensor]) -> Iter
 def _parent(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     parent, _, name = path.rpartition(".")
     return module.get_submodule(parent), name
+
+
+def _is_edited(new: nn.Module, name: str, value: Any) -> bool:
+    """Whether the constructor left out this attribute, or gave this switch another setting."""
+    if name not in vars(new):
+        return True
+    return isinstance(value, bool) and name != "training" and value is not vars(new)[name]
 
 
 def _are_alike(made: Any, layer: nn.Module) -> bool:

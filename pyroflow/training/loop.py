@@ -30,18 +30,14 @@ class Loop:
     before_step: Callable[[int], object] | None
     unread: list[Result] = field(default_factory=list)  # reading a GPU's loss would stall it
 
-    def train(self, show_progress: bool) -> History:
+    def train(self, show: bool) -> History:
         schedule, weights = self.schedule, self.stepper.weights
         with self.ranks.own_noise() as seed:
             self.progress = progress = self.checkpoints.start(seed, self.stepper, self._batches)
-            steps, hidden = (
-                schedule.last_epoch * schedule.steps,
-                self.ranks.rank or not show_progress,
-            )
+            total, shown = schedule.last_epoch * schedule.steps, show and not self.ranks.rank
+            bar = tqdm(total=total or None, initial=weights.steps, unit="step", disable=not shown)
             try:
-                with tqdm(
-                    total=steps or None, initial=weights.steps, unit="step", disable=hidden
-                ) as bar:
+                with bar:
                     while not schedule.is_over(progress):
                         self._epoch(bar)
                 self.checkpoints.save(progress)
@@ -72,9 +68,8 @@ class Loop:
 
     def _batches(self, progress: Progress) -> Iterator[Rows]:
         steps, whole, shard = self.schedule.steps, self.schedule.whole, self.ranks.shard
-        return self.batches.epoch(
-            steps, whole, shard, progress.seed + progress.epoch, progress.epoch
-        )
+        seed = progress.seed + progress.epoch
+        return self.batches.epoch(steps, whole, shard, seed, progress.epoch)
 
     def _step(self, batch: Rows) -> Result:
         if self.before_step is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pyroflow.core import private
+from pyroflow.core import archive, private
 from pyroflow.saving.decoding import Decoder
 from pyroflow.saving.encoding import Encoder
 from pyroflow.saving.migrations.former import Described, Former, former_class
@@ -32,7 +32,13 @@ def from_format_1(tree: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str,
     writer.known = {id(value): (number, value) for number, value in enumerate(objects)}
     for number, (entry, old) in enumerate(zip(tree["entries"], objects, strict=True)):
         if "state" in entry and ":" not in entry.get("class", ""):
-            writer.entries[number] = writer.upgraded(entry, old)
+            try:
+                writer.entries[number] = writer.upgraded(entry, old)
+            except AttributeError as error:
+                raise archive.FileError(
+                    f"This file of format 1 has a {old.name_of_class} whose layers were rearranged "
+                    f"({error}). Open it with the version that wrote it, and keep its state_dict."
+                ) from None
     for number, value in writer.known.values():  # references have now been given their names
         if isinstance(value, Tensor):
             writer.entries[number] = writer.tensor(value, number)

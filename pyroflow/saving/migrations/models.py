@@ -59,7 +59,7 @@ def _layers(modules: Any) -> list[Any]:
 
 
 def _widths(layers: list[Any], dim: int) -> tuple[int, ...]:
-    return tuple(layer.weight.shape[dim] for layer in layers)
+    return tuple(layer.weight.shape[dim] for layer in layers if hasattr(layer, "weight"))
 
 
 def _mlp(old: Any) -> Arguments:
