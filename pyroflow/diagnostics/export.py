@@ -64,7 +64,7 @@ def to_arviz(
         groups = subject.groups(GROUPS, num_samples)
     if not groups.get("posterior"):  # ArviZ's summaries need one, which for this model is a point
         groups["posterior"] = {
-            f"{name}_mean": _mean(site) for name, site in model_targets(groups).items()
+            f"{name}_mean": _mean(site) for name, site in _targets(groups).items()
         }
     return as_arviz(subject, groups, coords or {}, dims or {})
 
@@ -76,9 +76,7 @@ def as_arviz(
     dims: Mapping[str, Sequence[str]],
 ) -> Any:
     """``groups`` as ArviZ data, with their observations in a group of their own."""
-    observed = {
-        name: site for name, site in model_targets(groups).items() if site.observed is not None
-    }
+    observed = {name: site for name, site in _targets(groups).items() if site.observed is not None}
     groups = groups | {"observed_data": observed}
     row = next((name for name in subject.row_plates if name in coords), ROW)
     usual, attrs = subject.labels(), _attributes()
@@ -119,7 +117,7 @@ def as_arviz(
     return container(datasets)
 
 
-def model_targets(groups: dict[str, Sites]) -> Sites:
+def _targets(groups: dict[str, Sites]) -> Sites:
     return groups.get("posterior_predictive") or groups.get("predictions", {})
 
 

@@ -38,6 +38,7 @@ class FNPEstimator(Estimator):
     start_: WarmStart
     inputs_: Inputs
     references_: np.ndarray
+    model_targets: Callable[..., Tensor]  # (rows, T) as read, or the positions of labels
     _allowed: ClassVar = {"accept_sparse": "csr", "allow_nd": True}
 
     def __init__(
@@ -144,10 +145,6 @@ class FNPEstimator(Estimator):
         return [*super()._networks(), *(self.start_.programs if hasattr(self, "start_") else ())]
 
     def _learn_y(self, y: Any, matrix: Matrix) -> None:
-        raise NotImplementedError
-
-    def model_targets(self, y: Any, rows: int) -> Tensor:
-        # Targets (rows, T) as read, or the positions of labels.
         raise NotImplementedError
 
     def _for_training(self, data: Examples, like: Examples) -> Examples:

@@ -156,8 +156,6 @@ class FNPRegressor(FNPEstimator, Regressor):
         ratio, shift = units.scale / former.scale, units(former.loc).abs()
         return ((ratio > 1 / 2) & (ratio < 2) & (shift < 1)).all() and super()._continues(earlier)
 
-    model_targets = Regressor.model_targets
-
     def _for_training(self, data: Examples, like: Examples) -> Examples:
         if data is not like:
             self.schemas_["y"].report_outside(data.y)
