@@ -169,7 +169,9 @@ def test_one_remote_input_leaves_its_column_its_effect(kind):
     x, later = rng.normal(size=(2, 300, 2))
     y = 2 * x[:, 0] + 0.3 * rng.normal(size=300)
     x[7, 0] = -1e300
-    assert np.abs(fit(kind, x, y, 60).predict(later) - 2 * later[:, 0]).mean() < 0.25
+    model = fit(kind, x, y, 60)
+    assert np.abs(model.predict(later) - 2 * later[:, 0]).mean() < 0.25
+    assert model.schema_.read_as.str.startswith("clipped from -").tolist() == [True, False, False]
 
 
 def test_an_outlier_moves_a_flows_mean_no_further_than_it_moves_that_of_the_rows():

@@ -20,6 +20,7 @@ from pyroflow.core.checks import check_count
 from pyroflow.core.modes import fitting, forked
 from pyroflow.core.module import keep_out_of_store, without_store
 from pyroflow.estimators import validation
+from pyroflow.estimators.features import Features
 from pyroflow.saving import payloads
 from pyroflow.tables.frames import as_frame, as_pandas, library_of
 from pyroflow.tables.schema import Matrix, Schema, check_kinds, check_names, describe
@@ -56,7 +57,14 @@ class Estimator(BaseEstimator):
     def schema_(self) -> pd.DataFrame:
         """A row for each column: how it was read, its gaps, its support, and why it is ignored."""
         check_is_fitted(self)
-        return describe(*self.schemas_.values())
+        table = describe(*self.schemas_.values())
+        for role, name in ("X", "inputs_"), ("covariates", "covariates_"):
+            if isinstance(features := getattr(self, name, None), Features):
+                rows, read_as = np.flatnonzero(table.role == role), table.columns.get_loc("read_as")
+                for at, (low, high) in features.clipped.items():
+                    told = table.iloc[rows[at], read_as], f"clipped from {low:.3g} to {high:.3g}"
+                    table.iloc[rows[at], read_as] = ", ".join(filter(None, told))
+        return table
 
     def _learn_table(self, X: Any) -> Matrix:
         """Learn the schema of ``X``, and return it as read. Images have none."""

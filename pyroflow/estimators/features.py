@@ -235,6 +235,12 @@ class Features(Inputs):
         return [] if self.scaling is None else self.scaling.columns
 
     @property
+    def clipped(self) -> dict[int, tuple[float, float]]:
+        """By position, the limits of the columns that had remote values."""
+        columns = zip(self.values, *np.broadcast_arrays(*self.limits, self.values)[:2], strict=True)
+        return {int(at): (low, high) for at, low, high in columns if np.isfinite(high)}
+
+    @property
     def _all_sources(self) -> np.ndarray:
         if self.scaling is None or self.scaling.linear_units is None:
             return self.sources
